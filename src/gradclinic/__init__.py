@@ -1,0 +1,1 @@
+from .tracing.trace import trace

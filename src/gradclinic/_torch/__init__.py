@@ -1,0 +1,1 @@
+"""The seam to torch's private API: `tensors`, `autograd` and `patching`."""

@@ -1,0 +1,228 @@
+"""A read-only look at autograd's nodes and at what they saved."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .tensors import quiet, share_a_counter, tensors_in
+
+Node = Any  # torch makes a class for each kind of node, with attributes that no stub lists
+
+_C: Any = torch._C
+next_sequence_number: Callable[[], int] = getattr(_C._autograd, "_get_sequence_nr", int)
+_RAW = "_raw_saved_"
+_STALE = re.compile(
+    r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]\]"
+    r".*? is at version (\d+); expected version (\d+)",
+    re.DOTALL,
+)
+# For these nodes, the one input whose gradient is computed from each saved tensor.
+_USED_FOR = {
+    "AddmmBackward0": {"mat1": 2, "mat2": 1},
+    "MmBackward0": {"self": 1, "mat2": 0},
+    "BmmBackward0": {"self": 1, "mat2": 0},
+    "MulBackward0": {"self": 1, "other": 0},
+    "ConvolutionBackward0": {"input": 1, "weight": 0},
+}
+
+
+class Stale(NamedTuple):
+    """The facts in torch's "modified by an inplace operation" error."""
+
+    shape: tuple[int, ...]
+    version: int
+    expected: int
+
+
+def parse_stale(error: BaseException) -> Stale | None:
+    match = _STALE.search(str(error))
+    if match is None:
+        return None
+    return Stale(tuple(map(int, re.findall(r"\d+", match[1]))), int(match[2]), int(match[3]))
+
+
+def is_leaf_node(node: Node) -> bool:
+    return type(node) is _C._functions.AccumulateGrad
+
+
+def custom_function(node: Node) -> type | None:
+    """The `autograd.Function` that made this node, if one did."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def hides_its_slots(node: Node) -> bool:
+    """True for a write through a view, and for TorchScript and C++ nodes."""
+    return type(node).__name__ in ("CopySlices", "CppFunction")
+
+
+def sequence_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+@functools.lru_cache(maxsize=2048)
+def slot_names(kind: type) -> tuple[str, ...]:
+    return tuple(name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW))
+
+
+def saved_tensors(node: Node) -> list[tuple[str, Tensor | None]]:
+    """Each slot in use, unchecked. The tensor is None where saved-tensor hooks have packed it."""
+    found = []
+    for name in slot_names(type(node)):  # type: ignore[arg-type]
+        try:
+            raw = getattr(node, _RAW + name)  # dangles once the node dies: never keep it
+        except RuntimeError:  # a freed list of tensors
+            continue
+        many = isinstance(raw, tuple)
+        for index, slot in enumerate(raw if many else (raw,)):
+            if slot is not None and (data := slot.data) is not None:
+                label = f"{name}[{index}]" if many else name
+                found.append((label, data if slot.unpack_hook is None else None))
+    return found
+
+
+def context_tensors(node: Node) -> list[tuple[str, Tensor]]:
+    """Tensors that a custom Function keeps as plain attributes of `ctx`."""
+    return [
+        (f"ctx.{name}", tensor)
+        for name, value in vars(node).items()
+        for tensor in tensors_in(value.values() if isinstance(value, dict) else (value,))
+    ]
+
+
+def _unpack_error(node: Node, slot: str) -> RuntimeError | None:
+    name = slot.partition("[")[0]
+    try:
+        getattr(node, "saved_tensors" if custom_function(node) else f"_saved_{name}")
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def expected_version(node: Node, slot: str, tensor: Tensor) -> int | None:
+    """The version at which a stale slot was saved, by autograd's own check; None if it passes."""
+    error = _unpack_error(node, slot)
+    stale = parse_stale(error) if error else None
+    if stale and (stale.shape, stale.version) == (tuple(tensor.shape), tensor._version):
+        return stale.expected
+    return None
+
+
+def is_freed(node: Node) -> bool:
+    """Whether a backward pass has released tensors that this node had saved."""
+    if saved_tensors(node):
+        return False
+    names = slot_names(type(node))  # type: ignore[arg-type]
+    return any("a second time" in str(_unpack_error(node, name)) for name in names)
+
+
+def saved_but_unused(node: Node, slot: str) -> bool:
+    """BatchNorm saves its running statistics in training too, and computes nothing from them."""
+    return slot.startswith("running_") and bool(getattr(node, "_saved_training", False))
+
+
+def will_run(node: Node) -> bool:
+    """During backward: whether this pass wants the gradient that flows into `node`."""
+    try:
+        return node is not None and _C._will_engine_execute_node(node)
+    except RuntimeError:  # torch refuses to answer for a leaf that autograd.grad() asked for
+        return True
+
+
+def will_use(node: Node, slot: str) -> bool:
+    """During backward: False if no gradient that this pass wants depends on the slot."""
+    edge = _USED_FOR.get(type(node).__name__, {}).get(slot)
+    return edge is None or will_run(node.next_functions[edge][0])
+
+
+def inputs_of(node: Node) -> list[Node]:
+    """The nodes that made this node's inputs.
+
+    From torch 2.13 on, freeing a very deep chain of nodes that Python has touched overflows the
+    C stack, unless each also holds its inputs in a Python container, whose freeing is iterative.
+    """
+    edges = node.metadata["gradclinic.inputs"] = node.next_functions
+    return [source for source, _ in edges if source is not None]
+
+
+def walk(roots: Iterable[Node]) -> Iterator[Node]:
+    """Every node behind `roots`, once each, nearest first."""
+    queue = [root for root in dict.fromkeys(roots) if root is not None]
+    seen = set(queue)
+    for node in queue:
+        yield node
+        for source in inputs_of(node):
+            if source not in seen:
+                seen.add(source)
+                queue.append(source)
+
+
+def running_node() -> Node:
+    return _C._current_autograd_node()
+
+
+def keeps_graph() -> bool:
+    """During backward: whether it was called with `retain_graph`."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The (pack, unpack) pair in force."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+
+
+def on_new_node(callback: Callable[[Node], None]) -> contextlib.AbstractContextManager[None]:
+    """Torch 2.14 has this hook, and needs it: there, `f = Fn.apply` escapes our patch."""
+    hook = getattr(torch.autograd.graph, "node_creation_hook", None)
+    return hook(callback) if hook else contextlib.nullcontext()
+
+
+@functools.cache
+def require_supported_torch() -> None:
+    """Try each private feature on a tiny graph, so that a mismatch is one clear error."""
+    try:
+        with (
+            quiet(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            _without_saved_tensor_hooks(),
+        ):
+            first = next_sequence_number()
+            result = torch.ones(1, requires_grad=True, device="cpu").exp()
+            node = result.grad_fn
+            ((slot, tensor),) = saved_tensors(node)
+            result.add_(1)
+            works = (
+                tensor is not None
+                and expected_version(node, slot, tensor) == 0
+                and share_a_counter(result, tensor)
+                and first <= sequence_number(node) < next_sequence_number()
+                and running_node() is None
+                and hasattr(torch.autograd, "_engine_run_backward")
+                and hasattr(_C._autograd, "_get_current_graph_task_keep_graph")
+            )
+        reason = "a saved tensor did not read back as expected"
+    except Exception as error:
+        works, reason = False, f"{type(error).__name__}: {error}"
+    if not works:
+        raise RuntimeError(
+            f"gradclinic cannot read the autograd internals of torch {torch.__version__} "
+            f"({reason}). It is tested with torch 2.11 to 2.14; look for a newer gradclinic."
+        )
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    lifted = []
+    while (hooks := saved_tensor_hooks()) is not None:
+        lifted.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)

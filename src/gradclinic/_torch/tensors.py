@@ -1,0 +1,134 @@
+"""A tensor's memory and version counter, read without disturbing either."""
+
+import ctypes
+import itertools
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+# Inside `with quiet():` no function mode or tensor subclass sees our own torch calls.
+quiet: Any = torch._C.DisableTorchFunction
+
+
+class Layout(NamedTuple):
+    """Which elements of a storage a tensor covers."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    def span(self) -> tuple[int, int]:
+        """The first byte and one past the last."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride))
+        length = 0 if 0 in self.shape else last + 1
+        return self.offset * self.dtype.itemsize, (self.offset + length) * self.dtype.itemsize
+
+    def view(self, storage: UntypedStorage) -> Tensor | None:
+        """These elements as a tensor with its own counter, or None if the storage has shrunk."""
+        if self.span()[1] > storage.nbytes():
+            return None
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.stride)
+
+    def overlaps(self, other: "Layout") -> bool:
+        """Whether two layouts on one storage have an element in common."""
+        (start, end), (other_start, other_end) = self.span(), other.span()
+        if max(start, other_start) >= min(end, other_end):
+            return False
+        if self == other or self.dtype.itemsize != other.dtype.itemsize:
+            return True
+        first = min(self.offset, other.offset)
+        length = max(end, other_end) // self.dtype.itemsize - first
+        marks = torch.zeros(length, dtype=torch.bool, device="cpu")
+        marks.as_strided(self.shape, self.stride, self.offset - first).fill_(True)
+        return bool(marks.as_strided(other.shape, other.stride, other.offset - first).any())
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among `values`, looking into lists and tuples that do not hold numbers."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)) and value and type(value[0]) is not float:
+            found += tensors_in(value)
+    return found
+
+
+def version_of(tensor: Tensor) -> int | None:
+    try:
+        return tensor._version
+    except RuntimeError:  # inference tensors have no counter
+        return None
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """The memory behind an ordinary dense tensor; None for sparse, nested and wrapped ones."""
+    if tensor.is_nested or tensor.is_quantized:
+        return None
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        return None
+
+
+_serials = itertools.count()
+
+
+def serial_of(storage: UntypedStorage) -> int:
+    """A number for the storage that, unlike its address, is never reused."""
+    notes = storage.__dict__
+    if "_gradclinic_serial" not in notes:
+        notes["_gradclinic_serial"] = next(_serials)
+    return int(notes["_gradclinic_serial"])
+
+
+def place_of(tensor: Tensor) -> tuple[int, int, int] | None:
+    """Equal for a tensor and its whole-tensor aliases, such as `.detach()` and `.data`."""
+    storage = storage_of(tensor)
+    if storage is None:
+        return None
+    return serial_of(storage), int(tensor.storage_offset()), tensor.numel()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside the wrappers of `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def checksum(tensor: Tensor) -> int:
+    """A CRC of the values, which tells whether they changed without keeping a copy."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    if dense.nbytes == 0:
+        return 0
+    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+
+
+def share_a_counter(first: Tensor, second: Tensor) -> bool:
+    """Torch does not expose a counter's identity, so move one, look at the other, and undo it."""
+    version, before = version_of(first), version_of(second)
+    if version is None or before != version:
+        return False
+    torch._C._autograd._unsafe_set_version_counter((first,), (version + 1,))
+    try:
+        return second._version != before
+    finally:
+        torch._C._autograd._unsafe_set_version_counter((first,), (version,))

@@ -1,0 +1,113 @@
+"""What a trace has to show: its conflicts, and the bounded log behind the timeline."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+from torch import Tensor
+
+from .._torch.tensors import base_of, place_of
+from .memory import Memory, Slot
+from .records import Conflict, Event, Save, Write
+from .sites import Site
+
+LOG_LIMIT = 120  # events; a conflict keeps its own, however late it comes
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.conflicts: list[Conflict] = []
+        self.log: list[Event] = []
+        self.unannounced: list[Conflict] = []
+        self._clock = itertools.count()
+        self._known: dict[Any, Conflict] = {}
+
+    @property
+    def logging(self) -> bool:
+        return len(self.log) < LOG_LIMIT
+
+    def event(self, kind: Any, site: Site, lane: Any, version: int | None, **more: Any) -> Event:
+        return Event(next(self._clock), kind, site, lane, version, **more)
+
+    def keep(self, event: Event, memory: Memory | None) -> None:
+        if self.logging:
+            self.log.append(event)
+        if memory is not None:
+            memory.history.append(event)
+
+    def saved(self, slot: Slot, tensor: Tensor) -> None:
+        save = slot.save
+        lane = place_of(base_of(tensor))
+        slot.event = Event(next(self._clock), "save", save.site, lane, save.version, save)
+        self.keep(slot.event, slot.memory)
+
+    def read(self, slot: Slot, backward: Site) -> None:
+        if slot.event:
+            version = slot.save.version
+            event = self.event("read", backward, slot.event.lane, version, save=slot.save)
+            self.keep(event, slot.memory)
+
+    def knows(self, slot: Slot, write: Write) -> bool:
+        """Whether this silent conflict would add nothing, which spares comparing its values."""
+        if write.site.file is None:
+            return any(known.saved == slot.save.site for known in self.conflicts)
+        known = self._known.get(_key(slot.save, write, silent=True))
+        return known is not None and write.name in (known._write.name, *known._others)
+
+    def add(
+        self, slot: Slot, write: Write, backward: Site | None, *, silent: bool, version: int | None
+    ) -> Conflict:
+        """Record a conflict. One line that spoils many tensors makes one conflict."""
+        key = _key(slot.save, write, silent)
+        known = self._known.get(key)
+        if known is not None:
+            if write.name not in (None, known._write.name, *known._others):
+                grown = dataclasses.replace(known, _others=(*known._others, str(write.name)))
+                for conflicts in (self.conflicts, self.unannounced):
+                    conflicts[:] = [grown if each is known else each for each in conflicts]
+                self._known[key] = grown
+            return self._known[key] if silent else self.describe(slot, write, backward, False, version)
+        conflict = self._known[key] = self.describe(slot, write, backward, silent, version)
+        if silent:
+            self.conflicts.append(conflict)
+            self.unannounced.append(conflict)
+        else:
+            self.conflicts.insert(sum(not each.silent for each in self.conflicts), conflict)
+        return conflict
+
+    def describe(
+        self, slot: Slot, write: Write, backward: Site | None, silent: bool, version: int | None
+    ) -> Conflict:
+        region, changed = slot.region, None
+        if silent:
+            changed = True
+        elif region is not None and write.layout is not None:
+            touched = region.checksum is not None
+            overlaps = write.layout.overlaps(region.layout)
+            changed = region.differs() if touched else None if overlaps else False
+        events = self._story(slot, write, backward, silent, version)
+        later = [e for e in events if write.event and e.clock > write.event.clock]
+        carried = any(e.kind == "save" and e.site == slot.save.site for e in later)
+        return Conflict(silent, changed, slot.save, write, version, carried, events)
+
+    def _story(
+        self, slot: Slot, write: Write, backward: Site | None, silent: bool, version: int | None
+    ) -> tuple[Event, ...]:
+        """Everything that happened on the slot's counter, as far as it is remembered."""
+        save = slot.event or self.event("save", slot.save.site, None, None)
+        save = save._replace(save=slot.save, version=slot.save.version)
+        bumped = None if silent else version
+        written = write.event or self.event("write", write.site, save.lane, bumped)
+        history = [*self.log, *(slot.memory.history if slot.memory else ())]
+        events = {e.clock: e for e in history if e.lane and e.lane in (save.lane, written.lane)}
+        events |= {save.clock: save, written.clock: written}
+        if backward is not None:
+            kind = "wrong read" if silent else "failed read"
+            read = self.event(kind, backward, save.lane, version, save=slot.save)
+            events[read.clock] = read
+        return tuple(event._replace(lane=save.lane) for _, event in sorted(events.items()))
+
+
+def _key(save: Save, write: Write, silent: bool) -> Any:
+    writer = write.site[:3], write.site.caller
+    return writer if silent and write.site.file else (writer, save.site[:4], save.slot, silent)

@@ -1,0 +1,144 @@
+"""Saved-tensor hooks and checkpoints, under which autograd checks no versions."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._torch.tensors import checksum, layout_of, serial_of, storage_of, tensors_in, version_of
+from .memory import Slot
+from .names import stack
+from .records import Keeping, Save
+from .sites import Site
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+
+def _save(tensor: Tensor, site: Site, keeping: Keeping) -> Save:
+    slot = "tensor" if keeping is Keeping.HOOKED else "input"
+    return Save(site, slot, keeping, tensor.shape, version_of(tensor))
+
+
+def _serial(tensor: Tensor) -> int | None:
+    storage = storage_of(tensor)
+    return None if storage is None else serial_of(storage)
+
+
+class Checkpoint:
+    """What one checkpointed call read from outside itself, and so will read again in backward."""
+
+    def __init__(self) -> None:
+        self.slots: dict[Any, Slot] = {}
+        self.made: set[int | None] = {None}
+        self.verified = False
+
+
+class _Thread(threading.local):
+    reentrant: Checkpoint | None = None
+
+
+class HookWatch:
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self._checkpoints: weakref.WeakKeyDictionary[Any, Checkpoint] = weakref.WeakKeyDictionary()
+        self.thread = _Thread()
+
+    @contextlib.contextmanager
+    def reentrant(self) -> Iterator[Checkpoint]:
+        outer, checkpoint = self.thread.reentrant, Checkpoint()
+        self.thread.reentrant = outer or checkpoint
+        try:
+            yield checkpoint
+        finally:
+            self.thread.reentrant = outer
+
+    def checkpoint(self, hooks: tuple[Any, Any] | None) -> Checkpoint | None:
+        """The checkpoint whose forward pass is running, if any."""
+        pack = _unwrapped(hooks[0]) if hooks else None
+        if "_checkpoint_hook" not in getattr(pack, "__qualname__", ""):
+            return self.thread.reentrant
+        if pack not in self._checkpoints:
+            checkpoint = self._checkpoints[pack] = Checkpoint()
+            frames = (f for f in stack() if f.f_globals.get("__name__") == "torch.utils.checkpoint")
+            frame = next((f for f in frames if "args" in f.f_locals), None)
+            site = self._recorder.locator.locate("checkpoint", frame)
+            for tensor in tensors_in(frame.f_locals["args"]) if frame else ():
+                slot = self._recorder.track(tensor, _save(tensor, site, Keeping.POSSIBLE))
+                checkpoint.slots[id(tensor)] = slot
+        return self._checkpoints[pack]
+
+    def note_call(
+        self, checkpoint: Checkpoint, site: Site, read: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        made = set(map(_serial, outputs))
+        for tensor in read:
+            serial = _serial(tensor)
+            if serial in made:  # a view or a write: whoever uses the result does the reading
+                made.discard(serial)
+            elif serial not in checkpoint.made:
+                key = serial, layout_of(tensor)
+                if key not in checkpoint.slots:
+                    save = _save(tensor, site, Keeping.RECOMPUTED)
+                    checkpoint.slots[key] = self._recorder.track(tensor, save)
+        checkpoint.made |= made
+
+    def spy(
+        self, hooks: tuple[Any, Any], op: str, unused: list[Tensor], checkpoint: Checkpoint | None
+    ) -> contextlib.AbstractContextManager[Any]:
+        """The same hooks, wrapped for one call. They have turned the version check off already."""
+        pack, unpack = hooks
+        recorder = self._recorder
+        if "_recomputation_hook" in getattr(_unwrapped(pack), "__qualname__", ""):
+            return contextlib.nullcontext()
+        if getattr(pack, "spies_for", None) is self:
+            pack, unpack = pack.inner, unpack.inner
+
+        def spying_pack(tensor: Tensor) -> Any:
+            packed, slot = pack(tensor), None
+            with recorder.bookkeeping():
+                kept = tensors_in([packed])
+                copied = kept and _serial(tensor) not in map(_serial, kept)
+                if not copied and not any(tensor is other for other in unused):
+                    site = recorder.locator.locate(op)
+                    slot = recorder.track(tensor, _save(tensor, site, Keeping.HOOKED))
+            return packed, slot
+
+        def spying_unpack(spied: Any) -> Tensor:
+            packed, slot = spied
+            tensor: Tensor = unpack(packed)
+            with recorder.bookkeeping():
+                if recorder.active:
+                    self._unpacked(slot, tensor, checkpoint)
+            return tensor
+
+        vars(spying_pack).update(spies_for=self, inner=pack)
+        vars(spying_unpack).update(inner=unpack)
+        return torch.autograd.graph.saved_tensors_hooks(spying_pack, spying_unpack)
+
+    def _unpacked(self, slot: Slot | None, tensor: Tensor, checkpoint: Checkpoint | None) -> None:
+        backward = self._recorder.backward
+        if checkpoint is not None and not checkpoint.verified:
+            checkpoint.verified = True
+            for each in checkpoint.slots.values():
+                backward.read_unchecked(each)
+        region = slot.region if slot else None
+        if slot is None or region is None or region.checksum is None:
+            return
+        # A hook may keep a lossy copy. That differs from the saved values too, but no write is to
+        # blame unless what comes back is what the write left behind.
+        now, written = checksum(tensor), region.value()
+        if now != region.checksum and (region.changed_by or region.exposed):
+            blamed = checkpoint is not None or written is None or now == checksum(written)
+            if blamed:
+                backward.wrong_read(slot)
+
+
+def _unwrapped(pack: Any) -> Any:
+    while hasattr(pack, "spies_for"):
+        pack = pack.inner
+    return pack

@@ -1,0 +1,78 @@
+"""What the user calls a tensor. This searches the call stack, so it runs only for a conflict."""
+
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._torch.tensors import base_of, place_of
+from .sites import MODULE_CALL, USER, Locator, Site, origins
+
+
+def stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def running_optimizer() -> str | None:
+    for frame in stack():
+        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), Optimizer):
+            return type(frame.f_locals["self"]).__name__
+    return None
+
+
+def _variables() -> Iterator[tuple[str, Any]]:
+    for frame in stack():
+        if origins[frame.f_code.co_filename] == USER:
+            for name, value in list(frame.f_locals.items()):
+                if not name.startswith("_"):
+                    yield name, value
+
+
+class Namer:
+    def __init__(self, locator: Locator) -> None:
+        self._locator = locator
+        self._state: dict[Any, tuple[str, bool]] = {}
+
+    def name(self, tensor: Tensor, site: Site) -> tuple[str | None, bool]:
+        """The tensor's name, if it has one, and whether it is a parameter."""
+        places = [place for place in (place_of(tensor), place_of(base_of(tensor))) if place]
+        if not any(place in self._state for place in places):
+            self._state = self._module_state()
+        for place in places:
+            if place in self._state:
+                return self._state[place]
+        on_line = set(re.findall(r"\w+", site.source))
+        matches = [
+            (name not in on_line, value is not tensor, depth, name, value)
+            for depth, (name, value) in enumerate(_variables())
+            if issubclass(type(value), Tensor) and (value is tensor or place_of(value) in places)
+        ]
+        if not matches:
+            return None, isinstance(tensor, nn.Parameter)
+        is_leaf = any(value.is_leaf and value.requires_grad for *_, value in matches)
+        return min(matches)[3], is_leaf
+
+    def _module_state(self) -> dict[Any, tuple[str, bool]]:
+        """Parameters and buffers, by place. The outermost model's name for each one wins."""
+        running = [frame.f_locals["self"] for frame in stack() if frame.f_code is MODULE_CALL]
+        named = [(n, v) for n, v in _variables() if issubclass(type(v), nn.Module)]
+        models = [
+            *((type(model).__name__, model) for model in list(self._locator.models.values())),
+            *((type(model).__name__ if n == "self" else n, model) for n, model in reversed(named)),
+            *(("", model) for model in running[-1:]),
+        ]
+        state = {}
+        for prefix, model in sorted(models, key=lambda m: (not m[0], len(list(m[1].modules())))):
+            for path, module in model.named_modules(prefix=prefix):
+                parameters = module._parameters | vars(module).get("_former_parameters", {})
+                for name, tensor in (parameters | module._buffers).items():
+                    if tensor is not None:
+                        state[place_of(tensor)] = f"{path}.{name}".lstrip("."), name in parameters
+        return state

@@ -1,0 +1,62 @@
+"""What a torch call is about to write, judged from its name and arguments.
+
+Version counters would tell afterwards, but some writes move none, and the old values must be
+looked at beforehand.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._torch.tensors import tensors_in
+from .records import Route
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_WRITING_DUNDERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+_NORMS = {"batch_norm", "instance_norm", "native_batch_norm"}
+_COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv"}
+
+
+def may_write(name: str) -> bool:
+    """A quick test on the name alone. Keywords such as `out=` can make any call write."""
+    if name.endswith("__"):
+        return name in _WRITING_DUNDERS
+    return name.endswith("_") or name in _NORMS or name in _COLLECTIVES or "." in name
+
+
+def targets(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], Route]:
+    if name in _NORMS:
+        return _running_statistics(func, args, kwargs), "call"
+    if schema := getattr(func, "_schema", None):  # torch.ops.library.name.overload
+        given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
+        written = (a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+        return tensors_in(map(given.get, written)), "call"
+    if kwargs.get("out") is not None:
+        return tensors_in([kwargs["out"]]), "out"
+    if kwargs.get("inplace"):
+        return tensors_in(args[:1]), "inplace flag"
+    if kwargs.get("max_norm") is not None:  # F.embedding renormalises its weight
+        return tensors_in(args[1:2]), "call"
+    if may_write(name) and "." not in name:
+        return tensors_in(args[:1] or kwargs.values())[: None if args else 1], "call"
+    return [], "call"
+
+
+def _running_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if func.__module__ == "torch.nn.functional":
+        updates = kwargs.get("training", kwargs.get("use_input_stats"))
+        statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
+    else:
+        updates, statistics = len(args) < 6 or args[5], args[3:5]
+    return tensors_in(statistics) if updates else []
+
+
+def narrowed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """`tensor[index]` as a view and `...`, if that is a view; otherwise the arguments."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+        try:
+            return tensor.detach()[index], ...
+        except (IndexError, RuntimeError, TypeError, ValueError):  # torch will tell the user
+            pass
+    return tensor, index
