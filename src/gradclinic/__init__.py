@@ -1,1 +1,47 @@
-from .tracing.trace import trace
+"""See what PyTorch saves for backward, who overwrites it, and what DataParallel really does.
+
+Importing this package patches nothing. `trace` and `gpus` need only torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .course.panel import switches
+    from .devices.gpus import gpus
+    from .render.device_map import device_map
+    from .render.graph import draw
+    from .render.tables import saved, versions
+    from .render.timeline import timeline
+    from .tracing.trace import trace
+
+__all__ = ["device_map", "draw", "gpus", "saved", "switches", "timeline", "trace", "versions"]
+
+# Loaded on first use, so that the command line starts without torch.
+_HOMES = {
+    "device_map": "render.device_map",
+    "draw": "render.graph",
+    "gpus": "devices.gpus",
+    "saved": "render.tables",
+    "switches": "course.panel",
+    "timeline": "render.timeline",
+    "trace": "tracing.trace",
+    "versions": "render.tables",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradclinic' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "load_ipython_extension"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext gradclinic` adds `%%trace`."""
+    from .magic import trace_cell
+
+    shell.register_magic_function(trace_cell, "cell", "trace")

@@ -70,14 +70,20 @@ def version_of(tensor: Tensor) -> int | None:
         return None
 
 
+def versions_of(tensors: list[Tensor]) -> list[int | None]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version_of, tensors))
+
+
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """The memory behind an ordinary dense tensor; None for sparse, nested and wrapped ones."""
-    if tensor.is_nested or tensor.is_quantized:
-        return None
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    kind = type(tensor)
+    if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     try:
-        return tensor.untyped_storage()
+        return None if tensor.is_nested or tensor.is_quantized else tensor.untyped_storage()
     except RuntimeError:
         return None
 

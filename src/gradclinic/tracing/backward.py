@@ -134,8 +134,8 @@ class Backward:
             earlier, newest = self._previous or (None, autograd.next_sequence_number())
             built = self._freed_site(roots, newest)
             recorder.add_note(error, refusals.second_backward(built, earlier, self.site))
-        elif note := refusals.explain(error, self.site):
-            recorder.add_note(error, note)
+        else:
+            recorder.explain(error, "backward", [])
 
     def failed_read(self, stale: Stale, roots: list[Node]) -> Conflict:
         """The conflict behind autograd's error, found by the shape and versions that it quotes."""
@@ -164,9 +164,9 @@ class Backward:
                     save = Save(record.site, name, Keeping.CHECKED, stale.shape, stale.expected)
                     yield record, Slot(save)
         # A non-reentrant checkpoint reads its arguments outside any node.
-        for memory in list(self._recorder.ledger.memories.values()):
-            slots = sorted(memory.live_slots(), key=lambda slot: slot.save.site.op != "checkpoint")
-            yield from ((None, slot) for slot in slots if matches(slot))
+        slots = list(filter(matches, self._recorder.ledger.live_slots()))
+        slots.sort(key=lambda slot: (slot.save.site.op != "checkpoint", not slot.bumped_by))
+        yield from ((None, slot) for slot in slots)
         yield None, Slot(Save(unseen(), "tensor", Keeping.CHECKED, stale.shape, stale.expected))
 
     def _freed_site(self, roots: list[Node], older_than: int) -> Site | None:

@@ -1,8 +1,8 @@
 """The writing side: what each write did to the tensors that are saved."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._torch.tensors import base_of, layout_of, place_of, storage_of, version_of
@@ -35,21 +35,36 @@ class Damage:
         self._recorder, self._strict = recorder, strict
         self.namer = Namer(recorder.locator)
 
-    def before(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> list[PendingWrite]:
-        targets, route = writes.targets(name, func, args, kwargs)
+    def before(
+        self, targets: list[Tensor], route: Route, index: Any, inputs: list[Tensor]
+    ) -> list[PendingWrite]:
+        """Look at what is at stake in writing `targets`. Usually nothing is."""
         recorder, pending = self._recorder, []
-        if not targets:
-            return []
-        with recorder._lock:
-            if recorder.nodes.outputs:
+        with recorder.lock:
+            storages = [storage_of(tensor) for tensor in targets]
+            if recorder.nodes.may_have_saved(storages):
                 recorder.nodes.settle()
-            for tensor in targets:
-                part, index = tensor, ...
-                if name == "__setitem__" and recorder.ledger.memory_of(storage_of(tensor)):
-                    part, index = writes.narrowed(tensor, args[1])
-                exposure = recorder.ledger.expose(tensor, part, index)
-                pending.append(PendingWrite(tensor, part, version_of(tensor), route, exposure))
+            for tensor, storage in zip(targets, storages):
+                part, rest, version = tensor, ..., version_of(tensor)
+                if recorder.ledger.memory_of(storage):
+                    if index is not ...:
+                        part, rest = writes.narrowed(tensor, index)
+                elif not (
+                    recorder.ledger.counters_on(tensor, version)
+                    or self._saves_what_it_writes(tensor, inputs)
+                ):
+                    continue
+                exposure = recorder.ledger.expose(tensor, part, rest)
+                pending.append(PendingWrite(tensor, part, version, route, exposure))
         return pending
+
+    def _saves_what_it_writes(self, tensor: Tensor, inputs: list[Tensor]) -> bool:
+        """Whether the node that this write makes needs a look now: see `blame_own_slots`."""
+        if not torch.is_grad_enabled() or not any(each.requires_grad for each in inputs):
+            return False
+        base = base_of(tensor)
+        aliased = sum(storage_of(each) is storage_of(tensor) for each in inputs) > 1
+        return aliased or base is not tensor or self._recorder.findings.logging
 
     def before_swap(self, tensor: Tensor, new: Any) -> list[PendingWrite]:
         if not isinstance(new, Tensor) or storage_of(tensor) is None or storage_of(new) is None:
@@ -60,29 +75,23 @@ class Damage:
         exposure = self._recorder.ledger.swap(tensor, new)
         return [PendingWrite(tensor, tensor.detach(), version_of(tensor), "data swap", exposure)]
 
-    def unannounced(
-        self, bumped: list[tuple[Tensor, int | None]], pending: list[PendingWrite]
-    ) -> list[PendingWrite]:
+    def unannounced(self, bumped: list[tuple[Tensor, int | None]]) -> list[PendingWrite]:
         """Writes that only their counters gave away. It is too late to compare values."""
         recorder, late = self._recorder, []
-        known = {id(write.tensor) for write in pending}
         for tensor, version in bumped:
-            if id(tensor) not in known and not any(w.version == version for w in pending):
-                recorder.nodes.settle(verify=True)
-                counters = recorder.ledger.counters_on(tensor, version)
-                memory = recorder.ledger.memory_of(storage_of(tensor))
-                exposure = Exposure(memory, [c for c in counters if c.version == version], [])
-                late.append(PendingWrite(tensor, tensor, version, "call", exposure))
+            recorder.nodes.settle(verify=True)
+            counters = recorder.ledger.counters_on(tensor, version)
+            memory = recorder.ledger.memory_of(storage_of(tensor))
+            exposure = Exposure(memory, [c for c in counters if c.version == version], [])
+            late.append(PendingWrite(tensor, tensor, version, "call", exposure))
         return late
 
-    def after(self, pending: list[PendingWrite], locate: Callable[[], Site]) -> None:
+    def after(self, pending: list[PendingWrite], site: Site) -> None:
         recorder, stop = self._recorder, None
         for each in pending:
             memory = each.exposure.memory
             counters, regions = each.exposure.spoiled()
-            if not (counters or regions or memory or recorder.findings.logging):
-                continue
-            write = self._describe(each, locate(), named=bool(counters or regions))
+            write = self._describe(each, site, named=bool(counters or regions))
             for counter in counters:
                 counter.bumped_by = write
             for region in regions:
@@ -93,29 +102,28 @@ class Damage:
                 for slot in list(watch.victims(regions)):
                     recorder.backward.wrong_read(slot)
                     stop = stop or (slot, write)
-            if self._strict and memory and (counters or regions):
-                stop = stop or self._victim(memory.live_slots(), write)
+            if self._strict and (counters or regions):
+                stop = stop or self._victim(recorder.ledger.live_slots(), write)
         if self._strict and stop:
             self._stop(*stop)
 
     def blame_own_slots(
-        self, slots: list[Slot], pending: list[PendingWrite], locate: Callable[[], Site]
+        self, slots: list[Slot], pending: list[PendingWrite], site: Site
     ) -> None:
         """A call such as `x.mul_(x)` overwrites what it has just saved."""
         for slot in slots:
             counter = slot.counter
             if counter and not counter.bumped_by and counter.moved():
                 own = [each for each in pending if each.version == counter.version]
-                write = self._describe(own[0], locate(), named=True) if own else UNSEEN_WRITE
+                write = self._describe(own[0], site, named=True) if own else UNSEEN_WRITE
                 counter.bumped_by = write
                 if self._strict and own and (victim := self._victim([slot], write)):
                     self._stop(*victim)
 
     def foreign_write(self, region: Region, site: Site) -> None:
-        findings, memory = self._recorder.findings, self._recorder.ledger.memory_of(region.storage())
-        event = findings.event("write", site, None, None)
+        event = self._recorder.findings.event("write", site, None, None)
         write = region.changed_by = FOREIGN_WRITE._replace(site=site, event=event)
-        if self._strict and memory and (victim := self._victim(memory.live_slots(), write)):
+        if self._strict and (victim := self._victim(self._recorder.ledger.live_slots(), write)):
             self._stop(*victim)
 
     def _describe(self, pending: PendingWrite, site: Site, named: bool) -> Write:

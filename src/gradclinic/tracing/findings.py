@@ -11,20 +11,18 @@ from .memory import Memory, Slot
 from .records import Conflict, Event, Save, Write
 from .sites import Site
 
-LOG_LIMIT = 120  # events; a conflict keeps its own, however late it comes
+HISTORY = 64  # events remembered for each storage that is saved
+LOG_LIMIT = 48  # events; a conflict keeps its own, however late it comes
 
 
 class Findings:
     def __init__(self) -> None:
         self.conflicts: list[Conflict] = []
         self.log: list[Event] = []
+        self.logging = True
         self.unannounced: list[Conflict] = []
         self._clock = itertools.count()
         self._known: dict[Any, Conflict] = {}
-
-    @property
-    def logging(self) -> bool:
-        return len(self.log) < LOG_LIMIT
 
     def event(self, kind: Any, site: Site, lane: Any, version: int | None, **more: Any) -> Event:
         return Event(next(self._clock), kind, site, lane, version, **more)
@@ -32,8 +30,10 @@ class Findings:
     def keep(self, event: Event, memory: Memory | None) -> None:
         if self.logging:
             self.log.append(event)
+            self.logging = len(self.log) < LOG_LIMIT
         if memory is not None:
             memory.history.append(event)
+            del memory.history[:-HISTORY]
 
     def saved(self, slot: Slot, tensor: Tensor) -> None:
         save = slot.save
@@ -85,14 +85,14 @@ class Findings:
             touched = region.checksum is not None
             overlaps = write.layout.overlaps(region.layout)
             changed = region.differs() if touched else None if overlaps else False
-        events = self._story(slot, write, backward, silent, version)
+        events, clocks = self._story(slot, write, backward, silent, version)
         later = [e for e in events if write.event and e.clock > write.event.clock]
         carried = any(e.kind == "save" and e.site == slot.save.site for e in later)
-        return Conflict(silent, changed, slot.save, write, version, carried, events)
+        return Conflict(silent, changed, slot.save, write, version, carried, events, clocks)
 
     def _story(
         self, slot: Slot, write: Write, backward: Site | None, silent: bool, version: int | None
-    ) -> tuple[Event, ...]:
+    ) -> tuple[tuple[Event, ...], tuple[int, int]]:
         """Everything that happened on the slot's counter, as far as it is remembered."""
         save = slot.event or self.event("save", slot.save.site, None, None)
         save = save._replace(save=slot.save, version=slot.save.version)
@@ -105,7 +105,8 @@ class Findings:
             kind = "wrong read" if silent else "failed read"
             read = self.event(kind, backward, save.lane, version, save=slot.save)
             events[read.clock] = read
-        return tuple(event._replace(lane=save.lane) for _, event in sorted(events.items()))
+        story = tuple(event._replace(lane=save.lane) for _, event in sorted(events.items()))
+        return story, (save.clock, written.clock)
 
 
 def _key(save: Save, write: Write, silent: bool) -> Any:

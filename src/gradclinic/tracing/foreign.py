@@ -23,12 +23,15 @@ WATCHED = 32  # regions
 WINDOWS, WINDOW = 8, 4096  # a larger region is sampled in this many windows of this many bytes
 
 
-def is_reachable_from_outside(tensor: Tensor) -> bool:
+def any_reachable_from_outside(tensors: list[Tensor]) -> bool:
     """Torch marks a storage as not resizable once it is shared with NumPy or a buffer."""
-    try:
-        return not tensor.untyped_storage().resizable() and storage_of(tensor) is not None
-    except RuntimeError:
-        return False
+    for tensor in tensors:
+        try:
+            if not tensor.untyped_storage().resizable() and storage_of(tensor) is not None:
+                return True
+        except RuntimeError:  # it has no storage
+            continue
+    return False
 
 
 class _Sample:

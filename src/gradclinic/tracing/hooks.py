@@ -73,17 +73,24 @@ class HookWatch:
         return self._checkpoints[pack]
 
     def note_call(
-        self, checkpoint: Checkpoint, site: Site, read: list[Tensor], outputs: list[Tensor]
+        self,
+        checkpoint: Checkpoint,
+        op: str,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        outputs: list[Tensor],
     ) -> None:
-        made = set(map(_serial, outputs))
-        for tensor in read:
+        written = set(map(_serial, targets))
+        made = set(map(_serial, outputs)) - written
+        aliased = made | written
+        for tensor in inputs:
             serial = _serial(tensor)
-            if serial in made:  # a view or a write: whoever uses the result does the reading
+            if serial in aliased:  # a view or a write: whoever uses the result does the reading
                 made.discard(serial)
             elif serial not in checkpoint.made:
                 key = serial, layout_of(tensor)
                 if key not in checkpoint.slots:
-                    save = _save(tensor, site, Keeping.RECOMPUTED)
+                    save = _save(tensor, self._recorder.locator.locate(op), Keeping.RECOMPUTED)
                     checkpoint.slots[key] = self._recorder.track(tensor, save)
         checkpoint.made |= made
 

@@ -7,7 +7,6 @@ weight was saved once or a thousand times.
 
 import contextlib
 import weakref
-from collections import deque
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from torch import Tensor, UntypedStorage
 from .._torch.tensors import Layout, base_of, checksum, layout_of, storage_of, version_of
 from .records import FOREIGN_WRITE, UNSEEN_WRITE, Event, Keeping, Save, Write
 
-HISTORY = 64  # events remembered for each storage
 CROWDED = 8  # above this many regions in a storage, a mask finds the overlaps
 _VERSIONED = (Keeping.CHECKED, Keeping.UNUSED, Keeping.POSSIBLE)
 _FOLLOWS_SWAP = (Keeping.CHECKED, Keeping.CONTEXT, Keeping.RECOMPUTED)
@@ -98,19 +96,16 @@ def _alive(references: Any) -> list[Any]:
 
 
 class Memory:
-    """One storage, with the slots on it."""
+    """One storage that some slot is on."""
 
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage = weakref.ref(storage)
-        self.slots: set[weakref.ref[Slot]] = set()
         self.counters: set[weakref.ref[Counter]] = set()  # those that have not moved
         self.regions: dict[tuple[Layout, int | None], weakref.ref[Region]] = {}  # unchanged ones
-        self.history: deque[Event] = deque(maxlen=HISTORY)
+        self.history: list[Event] = []
         self._mask: Tensor | None = None  # true wherever some region lies
         self._itemsize = 0
-
-    def live_slots(self) -> list[Slot]:
-        return _alive(self.slots)
+        self._prune_at = CROWDED
 
     def region(self, layout: Layout, holder: int | None) -> Region:
         known = self.regions.get((layout, holder))
@@ -118,8 +113,9 @@ class Memory:
         if region and region.exposed and not region.changed_by and region.differs():
             region.changed_by = FOREIGN_WRITE
         if region is None or region.changed_by:
-            if len(self.regions) > 2 * len(self.slots) + CROWDED:
+            if len(self.regions) > self._prune_at:
                 self._prune()
+                self._prune_at = 2 * len(self.regions) + CROWDED
             region = Region(self.storage, layout)
             self.regions[layout, holder] = weakref.ref(region)
             self._mark(layout)
@@ -177,29 +173,27 @@ class Exposure:
         )
 
 
-_NOTHING = Exposure(None, [], [])
-
-
 class Ledger:
     """Finds the slots on a tensor's memory or counter."""
 
     def __init__(self) -> None:
-        self.memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+        self.slots: set[weakref.ref[Slot]] = set()
+        self._memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
         self._counters: weakref.WeakValueDictionary[Any, Counter] = weakref.WeakValueDictionary()
         self._data_aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._swaps: weakref.WeakValueDictionary[int, Swap] = weakref.WeakValueDictionary()
 
     def memory_of(self, storage: UntypedStorage | None) -> Memory | None:
-        memory = self.memories.get(id(storage))
+        memory = self._memories.get(id(storage))
         return memory if memory and memory.storage() is storage else None
 
     def add(self, tensor: Tensor, save: Save) -> Slot:
         storage, base = storage_of(tensor), base_of(tensor)
         slot, memory = Slot(save), self.memory_of(storage)
+        self.slots.add(weakref.ref(slot, self.slots.discard))
         if storage is not None:
             if memory is None:
-                memory = self.memories[id(storage)] = Memory(storage)
-            memory.slots.add(weakref.ref(slot, memory.slots.discard))
+                memory = self._memories[id(storage)] = Memory(storage)
             layout = layout_of(tensor)
             holder = id(tensor) if base is tensor and save.keeping in _FOLLOWS_SWAP else None
             slot.save = Save(*save[:-1], layout)
@@ -212,6 +206,9 @@ class Ledger:
                 memory.counters.add(weakref.ref(counter, memory.counters.discard))
             slot.counter = counter
         return slot
+
+    def live_slots(self) -> list[Slot]:
+        return _alive(self.slots)
 
     def note_data_alias(self, alias: Tensor) -> None:
         self._data_aliases[id(alias)] = alias
@@ -234,8 +231,6 @@ class Ledger:
 
     def expose(self, tensor: Tensor, part: Tensor, index: Any) -> Exposure:
         """Call before writing `part[index]`, where `part` is `tensor` or lies within it."""
-        if not self.memories and not self._counters:
-            return _NOTHING
         memory = self.memory_of(storage_of(tensor))
         counters = self.counters_on(tensor, version_of(tensor))
         for counter in counters:

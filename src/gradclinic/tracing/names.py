@@ -59,6 +59,12 @@ class Namer:
         is_leaf = any(value.is_leaf and value.requires_grad for *_, value in matches)
         return min(matches)[3], is_leaf
 
+    def all_names(self) -> dict[Any, str]:
+        """Every tensor that has a name just now, by place."""
+        tensors = [(n, v) for n, v in _variables() if issubclass(type(v), Tensor)]
+        names = {place_of(tensor): name for name, tensor in reversed(tensors)}
+        return names | {place: name for place, (name, _) in self._module_state().items()}
+
     def _module_state(self) -> dict[Any, tuple[str, bool]]:
         """Parameters and buffers, by place. The outermost model's name for each one wins."""
         running = [frame.f_locals["self"] for frame in stack() if frame.f_code is MODULE_CALL]

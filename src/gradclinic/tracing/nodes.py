@@ -1,25 +1,26 @@
 """Ties autograd's nodes to the calls that made them, and to the memory that they saved.
 
 Reading a node's slots costs more than a small operation does, and matters only if something is
-written while the node lives. So a call merely leaves a note, and `settle` catches up when needed.
+written while the node lives. So a call merely leaves a note. Before a write, a quick survey tells
+whether that memory may be saved, and only then does `settle` catch up.
 """
 
 import bisect
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .._torch import autograd
 from .._torch.autograd import Node
-from .._torch.tensors import version_of
+from .._torch.tensors import storage_of, version_of
 from .memory import Slot
 from .records import Conflict, Keeping, Save
 from .sites import Site, unseen
 
 Call = tuple[int, int, Site]  # the range of sequence numbers that a call's nodes got
-BACKLOG = 2048  # calls
 
 
 class NodeRecord:
@@ -42,8 +43,11 @@ class Nodes:
     def __init__(
         self, track: Callable[[Tensor, Save], Slot], on_run: Callable[[NodeRecord], None]
     ) -> None:
+        self.thread = threading.get_ident()  # the one whose calls are noted
         self.calls: list[Call] = []
-        self.outputs: list[weakref.ref[Tensor]] = []
+        self.outputs: list[weakref.ref[Tensor]] = []  # of the calls not yet surveyed
+        self.surveyed_storages: set[int] = set()
+        self._surveyed: list[weakref.ref[Tensor]] = []
         self.runs_user_code = False  # some backward is written in Python, by the user
         self._track, self._on_run = track, on_run
         self._key = object()
@@ -51,28 +55,59 @@ class Nodes:
     def record_of(self, node: Node) -> NodeRecord | None:
         return node.metadata.get(self._key)  # type: ignore[no-any-return]
 
-    def settle(self, roots: Iterable[Node] = (), *, verify: bool = False) -> list[Slot]:
-        """Adopt every live node that the noted calls made, and those behind `roots`."""
+    def may_have_saved(self, storages: list[UntypedStorage | None]) -> bool:
+        """Whether a node that is not yet adopted has saved memory in one of `storages`."""
         outputs, self.outputs = self.outputs, []
-        slots = self.adopt([*(node_of(output()) for output in outputs), *roots], None, verify)
-        if len(self.calls) > 2 * BACKLOG:
-            del self.calls[:-BACKLOG]
-        return slots
+        todo, mark = [node_of(output()) for output in outputs], (self._key, "surveyed")
+        self._surveyed += outputs
+        while todo:
+            node = todo.pop()
+            if node is None or autograd.is_leaf_node(node):
+                continue
+            notes = node.metadata
+            if mark not in notes and self._key not in notes:
+                notes[mark] = True
+                todo += autograd.inputs_of(node)
+                for _, tensor in autograd.saved_tensors(node):
+                    if tensor is not None:
+                        self.surveyed_storages.add(id(storage_of(tensor)))
+        return not self.surveyed_storages.isdisjoint(map(id, storages))
 
-    def adopt(self, roots: list[Node], call: Call | None, verify: bool) -> list[Slot]:
-        """Record the unknown nodes behind `roots`, as made by `call` or else by a noted call.
+    def settle(
+        self, roots: Iterable[Node] = (), call: Call | None = None, *, verify: bool = False
+    ) -> list[Slot]:
+        """Adopt every live node that the noted calls made, and those behind `roots`.
 
-        With `verify`, autograd is asked at which version each tensor was saved.
+        `call` is one that is not among the notes. With `verify`, autograd is asked at which
+        version each tensor was saved, since a write has just happened.
         """
+        outputs, self._surveyed, self.outputs = self._surveyed + self.outputs, [], []
+        self.surveyed_storages.clear()
+        noted = [node_of(output()) for output in outputs]
+        if call is None or threading.get_ident() == self.thread:
+            return self._adopt([*noted, *roots], self.calls, call, verify)
+        # Each thread numbers its own nodes, so the notes say nothing about this one's.
+        return self._adopt(noted, self.calls, None, verify) + self._adopt([*roots], [], call, verify)
+
+    def trim(self, limit: int) -> None:
+        """Keep the notes bounded. Just after backward most are of dead nodes, so it is cheap."""
+        if len(self.calls) > limit:
+            self.settle()
+            del self.calls[: -limit // 2]
+
+    def _adopt(
+        self, roots: list[Node], calls: list[Call], call: Call | None, verify: bool
+    ) -> list[Slot]:
         fresh = []
         while roots:
             node = roots.pop()
             if node is None or autograd.is_leaf_node(node) or self._key in node.metadata:
                 continue
             number = autograd.sequence_number(node)
-            start, end, site = call or self._noted_call(number)
-            if not start <= number < end:
-                site = unseen(node.name())
+            index = bisect.bisect_right(calls, number, key=lambda noted: noted[0])
+            candidates = [*calls[max(index - 1, 0) : index], *([call] if call else [])]
+            makers = (each for each in candidates if each[0] <= number < each[1])
+            _, end, site = next(makers, None) or (0, 0, unseen(node.name()))
             record = node.metadata[self._key] = NodeRecord(site, self._on_run)
             fresh.append((number, node, record, number < end - 1))
             roots += autograd.inputs_of(node)
@@ -89,10 +124,6 @@ class Nodes:
             if not record.slots:
                 node.register_prehook(record)
             record.slots += slots
-
-    def _noted_call(self, number: int) -> Call:
-        index = bisect.bisect_right(self.calls, number, key=lambda call: call[0])
-        return self.calls[index - 1] if index else (0, 0, unseen())
 
     def _slots(self, node: Node, site: Site, inner: bool, verify: bool) -> list[Slot]:
         slots = []

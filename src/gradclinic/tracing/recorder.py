@@ -1,39 +1,44 @@
 """The function mode: looks at each torch call for what it saves and what it writes."""
 
 import contextlib
+import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .._torch import autograd
 from .._torch.autograd import Node, next_sequence_number, saved_tensor_hooks
 from .._torch.patching import BACKWARD_CALLS, Mode, is_compiling
-from .._torch.tensors import base_of, quiet, storage_of, tensors_in, version_of
+from .._torch.tensors import base_of, quiet, storage_of, tensors_in, version_of, versions_of
 from . import lines, refusals, writes
 from .backward import Backward
 from .damage import Damage, PendingWrite, StrictStop
 from .findings import Findings
-from .foreign import ForeignWatch, is_reachable_from_outside
+from .foreign import ForeignWatch, any_reachable_from_outside
 from .hooks import HookWatch
 from .memory import Ledger, Slot
-from .nodes import BACKLOG, Call, Nodes, node_of
+from .nodes import Call, Nodes, node_of
 from .records import Keeping, Save
 from .sites import Locator, Site, this_thread
+from .writes import may_write
 
 _IGNORED = frozenset(
     """dim size numel stride is_floating_point is_complex is_contiguous element_size __len__
     __hash__ __repr__ __format__ __dir__ _set_grad_enabled requires_grad_ detach_ retain_grad
     share_memory_ untyped_storage get_device device _parse_to storage_offset""".split()  # noqa: SIM905
 )
-_SPECIAL = frozenset(("__get__", "__set__", "backward", "grad", "register_hook"))
+_ATTRIBUTES = frozenset(("__get__", "__set__"))
 _EXPORTS = frozenset(("numpy", "__array__", "__dlpack__"))
+_SPECIAL = _ATTRIBUTES | _EXPORTS | {"backward", "grad", "register_hook"}
 _DATA = Tensor.data
+Versioned = list[tuple[Tensor, int | None]]  # tensors, with their versions before a call
+NOTES_AFTER_BACKWARD, NOTES_AT_MOST = 1_000, 100_000  # calls
 
 
 class Recorder(Mode):
@@ -46,10 +51,9 @@ class Recorder(Mode):
         self.damage = Damage(self, strict)
         self.nodes = Nodes(self.track, self.backward.node_starts)
         self.foreign = ForeignWatch(self.damage.foreign_write)
-        self.thread = threading.get_ident()
         self.fault: str | None = None
         self.after_backward: Callable[[], None] = lambda: None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def bookkeeping(self) -> "_Bookkeeping":
         return _Bookkeeping(self)
@@ -58,7 +62,7 @@ class Recorder(Mode):
         slot = self.ledger.add(tensor, save)
         if save.keeping is not Keeping.POSSIBLE:
             self.findings.saved(slot, tensor)
-            if slot.region and is_reachable_from_outside(tensor):
+            if slot.region and any_reachable_from_outside([tensor]):
                 self.foreign.watch(slot.region)
         return slot
 
@@ -76,12 +80,38 @@ class Recorder(Mode):
             return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "call")
         if name in _SPECIAL:
-            if name == "__get__" and func.__self__ is not _DATA:
+            if name in _ATTRIBUTES and func.__self__ is not _DATA:
                 return func(*args)
             return self._special(name, func, args, kwargs or {})
-        if name in _IGNORED or not self.active or self.fault or is_compiling():
+        if name in _IGNORED or not self.active or self.fault:
             return func(*args, **(kwargs or {}))
-        return self._call(name, func, args, kwargs or {})
+        nodes, in_checkpoint = self.nodes, self.hooks.thread.reentrant
+        at_stake = nodes.outputs or nodes.surveyed_storages or self.ledger.slots or in_checkpoint
+        if at_stake or is_grad_enabled():  # in most optimizer steps, neither holds
+            if is_compiling():
+                return func(*args, **(kwargs or {}))
+            watched = in_checkpoint or self.backward.suspects or saved_tensor_hooks()
+            if watched or may_write(name, func, kwargs):
+                return self._call(name, func, args, kwargs or {})
+
+        # The hot path: a call that writes nothing that matters.
+        start = next_sequence_number()
+        try:
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except RuntimeError as error:
+            self.explain(error, name, tensors_in(args))
+            raise
+        end = next_sequence_number()
+        if end != start:
+            try:
+                with quiet():
+                    site = self.locator.locate(name, sys._getframe(1))
+                    inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+                    outputs = [result] if type(result) is Tensor else tensors_in((result,))
+                    self._note((start, end, site), inputs, outputs)
+            except Exception as error:
+                self.fail(error)
+        return result
 
     def _special(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
@@ -89,13 +119,12 @@ class Recorder(Mode):
             return func(*args, **kwargs)
         if name == "__set__":
             pending = None
-            if func.__self__ is _DATA:
-                with self.bookkeeping():
-                    pending = self.damage.before_swap(*args)
+            with self.bookkeeping():
+                pending = self.damage.before_swap(*args)
             func(*args)
             if pending:
                 with self.bookkeeping():
-                    self.damage.after(pending, lambda: self.locator.locate(".data ="))
+                    self.damage.after(pending, self.locator.locate(".data ="))
             return None
         if func in BACKWARD_CALLS:
             return self.start_backward(func, args, kwargs)
@@ -104,27 +133,30 @@ class Recorder(Mode):
             self.ledger.note_data_alias(result)
         elif name == "register_hook":
             self.nodes.runs_user_code = True
+        elif name in _EXPORTS:
+            self._exported(args[0])
         return result
 
     def _call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run one call. This is the hot path, so the guard against our own faults is inline."""
+        """Run a call that may write, or that runs under hooks, a checkpoint or a custom Function."""
         __tracebackhide__ = True
+        targets: list[Tensor] = []
         pending: list[PendingWrite] = []
         checkpoint = spy = None
         try:
             with quiet():
-                inputs = tensors_in(args)
-                if kwargs:
-                    inputs += tensors_in(kwargs.values())
-                versions = [version_of(tensor) for tensor in inputs]
-                if kwargs or writes.may_write(name):
-                    pending = self.damage.before(name, func, args, kwargs)
+                inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+                versions = versions_of(inputs)
+                targets, route = writes.targets(name, func, args, kwargs)
+                if targets:
+                    index = args[1] if name == "__setitem__" else ...
+                    pending = self.damage.before(targets, route, index, inputs)
                 if self.backward.suspects and not name.endswith("_like"):
                     self.backward.note_use(inputs[name.startswith("new_") :])
                 hooks = saved_tensor_hooks()
                 if hooks or self.hooks.thread.reentrant:
                     checkpoint = self.hooks.checkpoint(hooks)
-                    unused = [write.tensor for write in pending] if "_norm" in name else []
+                    unused = targets if "_norm" in name else []
                     spy = hooks and self.hooks.spy(hooks, name, unused, checkpoint)
         except Exception as error:
             self.fail(error)
@@ -138,89 +170,74 @@ class Recorder(Mode):
             else:
                 result = func(*args, **kwargs)
         except RuntimeError as error:
-            with self.bookkeeping():
-                self.explain(error, name, [write.tensor for write in pending] or inputs)
+            self.explain(error, name, targets or inputs)
             raise
         end = next_sequence_number()
 
         try:
             with quiet():
-                wrote = pending or versions != [version_of(tensor) for tensor in inputs]
-                if wrote or checkpoint or name in _EXPORTS:
-                    with self._lock:
-                        self._unusual(name, inputs, versions, pending, result, start, end, checkpoint)
+                outputs = [result] if type(result) is Tensor else tensors_in((result,))
+                if checkpoint:
+                    self.hooks.note_call(checkpoint, name, inputs, targets, outputs)
+                if versions_of(inputs) != versions:
+                    bumped = [(t, v) for t, v in zip(inputs, versions) if version_of(t) != v]
+                    # Asking a written view for its grad_fn could rebuild it, so ask its base.
+                    outputs = [base_of(t) for t, _ in bumped] + [t for t in outputs if t._base is None]
+                    if not targets:
+                        with self.lock:
+                            pending = self.damage.unannounced(bumped)
+                if pending:
+                    with self.lock:
+                        call = start, end, self.locator.locate(name)
+                        self._wrote(call, pending, list(zip(inputs, versions)), outputs)
                 elif end != start:
-                    self._note((start, end, self.locator.locate(name)), inputs, result)
+                    self._note((start, end, self.locator.locate(name)), inputs, outputs)
         except StrictStop:
             raise
         except Exception as error:
             self.fail(error)
         return result
 
-    def _note(self, call: Call, inputs: list[Tensor], result: Any) -> None:
-        """Leave a note of a call that made nodes and wrote nothing."""
+    def _note(self, call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Leave a note of a call that made nodes and spoiled nothing."""
         nodes = self.nodes
-        outputs = [result] if type(result) is Tensor else tensors_in((result,))
-        if threading.get_ident() != self.thread or call[2].op.endswith(".apply"):
-            with self._lock:  # sequence numbers are per thread, and a ctx changes no more
-                nodes.settle()
-                nodes.adopt(list(map(node_of, outputs)), call, verify=False)
+        if get_ident() != nodes.thread or call[2].op.endswith(".apply"):
+            with self.lock:  # sequence numbers are per thread, and a ctx is not surveyed
+                nodes.settle(map(node_of, outputs), call)
             return
         nodes.calls.append(call)
         nodes.outputs += map(weakref.ref, outputs)
-        urgent = self.findings.logging or any(map(is_reachable_from_outside, inputs))
-        if urgent or len(nodes.outputs) > BACKLOG:
-            with self._lock:
+        if self.findings.logging or any_reachable_from_outside(inputs):
+            with self.lock:
                 nodes.settle()
+        if len(nodes.calls) > NOTES_AT_MOST:
+            with self.lock:
+                nodes.trim(NOTES_AT_MOST)
 
-    def _unusual(
-        self,
-        name: str,
-        inputs: list[Tensor],
-        versions: list[int | None],
-        pending: list[PendingWrite],
-        result: Any,
-        start: int,
-        end: int,
-        checkpoint: Any,
+    def _wrote(
+        self, call: Call, pending: list[PendingWrite], inputs: Versioned, outputs: list[Tensor]
     ) -> None:
-        """Finish a call that wrote, ran in a checkpoint, or handed memory to NumPy."""
-        locate = _Once(self.locator, name)
-        announced = [write.tensor for write in pending]
-        bumped = [(t, v) for t, v in zip(inputs, versions) if version_of(t) != v]
-        pending += self.damage.unannounced(bumped, pending)
-        outputs = tensors_in((result,))
-        if checkpoint:
-            read = [t for t in inputs if not any(t is other for other in announced)]
-            made = [t for t in outputs if not any(t is other for other in announced)]
-            self.hooks.note_call(checkpoint, locate(), read, made)
-        if name in _EXPORTS:
+        start, end, site = call
+        self.damage.after(pending, site)
+        if end != start:
+            roots = list(map(node_of, outputs))
+            slots = self.nodes.settle(roots, call, verify=True)
+            for node in set(filter(autograd.hides_its_slots, roots)):
+                slots += self._guess_slots(node, site, inputs)
+            self.damage.blame_own_slots(slots, pending, site)
+
+    def _exported(self, tensor: Tensor) -> None:
+        with self.bookkeeping():
+            self.backward.note_use([tensor])
             self.nodes.settle()
-            memory = self.ledger.memory_of(storage_of(inputs[0]))
+            memory = self.ledger.memory_of(storage_of(tensor))
             for region in memory.intact_regions() if memory else ():
                 self.foreign.watch(region)
-        if end == start:
-            self.damage.after(pending, locate)
-        elif not pending:
-            self._note((start, end, locate()), inputs, result)
-        else:
-            self.damage.after(pending, locate)
-            # Asking a written view for its grad_fn could rebuild it, so ask its base.
-            written = [base_of(tensor) for tensor, _ in bumped]
-            roots = [node_of(t) for t in written + [t for t in outputs if t._base is None or not bumped]]
-            self.nodes.settle()
-            slots = self.nodes.adopt(list(roots), (start, end, locate()), verify=bool(bumped))
-            for node in roots:
-                if node is not None and autograd.hides_its_slots(node):
-                    slots += self._guess_slots(node, locate(), inputs, versions)
-            self.damage.blame_own_slots(slots, pending, locate)
 
-    def _guess_slots(
-        self, node: Node, site: Site, inputs: list[Tensor], versions: list[int | None]
-    ) -> list[Slot]:
+    def _guess_slots(self, node: Node, site: Site, inputs: Versioned) -> list[Slot]:
         """Any argument may be saved, as it was or as it is now. Only an error will tell."""
         slots = []
-        for position, (tensor, before) in enumerate(zip(inputs, versions)):
+        for position, (tensor, before) in enumerate(inputs):
             for version in {version_of(tensor), before} if position else {version_of(tensor)}:
                 name = "input" if position else "result"
                 save = Save(site, name, Keeping.POSSIBLE, tensor.shape, version)
@@ -233,7 +250,7 @@ class Recorder(Mode):
         if self.fault:
             return run()
         name = f"{function.__name__}.apply"
-        if "checkpoint" not in name.lower() or not torch.is_grad_enabled():
+        if "checkpoint" not in name.lower() or not is_grad_enabled():
             return self._call(name, lambda *_: run(), args, {})
 
         def recording(*_: Any) -> Any:
@@ -254,8 +271,7 @@ class Recorder(Mode):
             with self.bookkeeping():
                 number = autograd.sequence_number(node)
                 call = number, number + 1, self.locator.locate(f"{function.__name__}.apply")
-                self.nodes.settle()
-                self.nodes.adopt([node], call, verify=False)
+                self.nodes.settle([node], call)
 
     def around_backward(self, run: Callable[[], Any], roots: Any, create_graph: bool) -> Any:
         __tracebackhide__ = True
@@ -271,8 +287,11 @@ class Recorder(Mode):
                 leaves = filter(autograd.is_leaf_node, autograd.walk(map(node_of, roots)))
                 made = gradients or [leaf.variable.grad for leaf in leaves]
                 self.nodes.settle()
-                self.nodes.adopt(list(map(node_of, made)), (0, 2**64, self.backward.site), False)
+                self.nodes.calls.clear()
+                self.nodes.settle(map(node_of, made), (0, 2**64, self.backward.site))
         if self.backward.depth == 0:
+            with self.bookkeeping():
+                self.nodes.trim(NOTES_AFTER_BACKWARD)
             self.after_backward()
         return gradients
 
@@ -290,28 +309,15 @@ class Recorder(Mode):
 
     def explain(self, error: RuntimeError, op: str, tensors: list[Tensor]) -> None:
         """Add a note to an error that torch raised outside the engine."""
-        site = self.locator.locate(op)
-        if not self.has_explained(error) and (note := refusals.explain(error, site)):
-            name = self.damage.namer.name(tensors[0], site)[0] if tensors else None
-            self.add_note(error, refusals.explain(error, site, name) or note)
+        with self.bookkeeping():
+            if not self.has_explained(error) and refusals.knows(error):
+                site = self.locator.locate(op)
+                name = self.damage.namer.name(tensors[0], site)[0] if tensors else None
+                self.add_note(error, refusals.explain(error, site, name))
 
     def fail(self, error: Exception) -> None:
         """Our own fault: stop recording, and let the user's program carry on."""
         self.fault = self.fault or "".join(traceback.format_exception(error, limit=-2))
-
-
-class _Once:
-    """Locates a call the first time that someone needs to know."""
-
-    __slots__ = ("_locator", "_op", "_site")
-
-    def __init__(self, locator: Locator, op: str) -> None:
-        self._locator, self._op = locator, op
-        self._site: Site | None = None
-
-    def __call__(self) -> Site:
-        self._site = self._site or self._locator.locate(self._op)
-        return self._site
 
 
 class _Bookkeeping:
@@ -323,12 +329,12 @@ class _Bookkeeping:
         self._recorder, self._quiet = recorder, quiet()
 
     def __enter__(self) -> None:
-        self._recorder._lock.acquire()
+        self._recorder.lock.acquire()
         self._quiet.__enter__()
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
         self._quiet.__exit__(None, None, None)
-        self._recorder._lock.release()
+        self._recorder.lock.release()
         if isinstance(error, Exception) and not isinstance(error, StrictStop):
             self._recorder.fail(error)
             return True

@@ -76,6 +76,7 @@ class Conflict:
     _version: int | None = None
     _carried: bool = False  # the saving line has run again since: the graph spans iterations
     _events: tuple[Event, ...] = ()
+    _clocks: tuple[int, int] = (0, 0)  # which of those are this save and this write
     _others: tuple[str, ...] = ()  # more tensors that the same write spoiled
 
     @property

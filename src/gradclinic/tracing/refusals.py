@@ -55,12 +55,14 @@ _REFUSALS = (
 )
 
 
-def explain(error: BaseException, site: Site, name: str | None = None) -> str | None:
-    for pattern, cause, fix in _REFUSALS:
-        if re.search(pattern, str(error)):
-            cause = cause.format(name=f"`{name}`" if name else "a tensor")
-            return "\n\n".join((paragraph(cause), table([("refused", site)]), paragraph(fix)))
-    return None
+def knows(error: BaseException) -> bool:
+    return any(re.search(pattern, str(error)) for pattern, *_ in _REFUSALS)
+
+
+def explain(error: BaseException, site: Site, name: str | None = None) -> str:
+    _, cause, fix = next(entry for entry in _REFUSALS if re.search(entry[0], str(error)))
+    cause = cause.format(name=f"`{name}`" if name else "a tensor")
+    return "\n\n".join((paragraph(cause), table([("refused", site)]), paragraph(fix)))
 
 
 def is_second_backward(error: BaseException) -> bool:

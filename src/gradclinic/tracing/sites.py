@@ -14,7 +14,7 @@ from torch import nn
 
 HIDDEN, LIBRARY, USER = range(3)
 
-MODULE_CALL = nn.Module._call_impl.__code__
+MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -108,7 +108,7 @@ class Locator:
         model = module if inner is outer else outer.f_locals["self"]
         replica = _replica(outer) if "_is_replica" in model.__dict__ else None
         path = self._path(module, model)
-        return Site(file, line, op, path, type(module).__name__, replica, caller)
+        return Site._make((file, line, op, path, type(module).__name__, replica, caller))
 
     def _path(self, module: nn.Module, model: nn.Module) -> str:
         known = self._paths.get(id(module))

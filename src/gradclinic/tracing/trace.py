@@ -35,7 +35,7 @@ class Trace:
         recorder = self._recorder
         with contextlib.ExitStack() as block:
             if not self._blocks:
-                recorder.thread = threading.get_ident()
+                recorder.nodes.thread = threading.get_ident()
                 block.enter_context(autograd.on_new_node(recorder.on_new_node))
                 block.callback(self._catch_up)
                 recorder.foreign.resume()
@@ -47,8 +47,7 @@ class Trace:
         recorder = self._recorder
         self._blocks.pop().close()
         if isinstance(error, RuntimeError):
-            with recorder.bookkeeping():
-                recorder.explain(error, "", [])
+            recorder.explain(error, "", [])
             if recorder.has_explained(error):
                 _print_notes_in_old_ipython(error)
         self._announce()
@@ -97,7 +96,7 @@ def require_trace(value: object, caller: str) -> Trace:
 
 def _warn(text: str) -> None:
     frames = enumerate(stack(), start=1)
-    level = next((n for n, frame in frames if origins[frame.f_code.co_filename] == USER), 1)
+    level = next((n - 1 for n, frame in frames if origins[frame.f_code.co_filename] == USER), 1)
     warnings.warn(text, RuntimeWarning, stacklevel=level)
 
 

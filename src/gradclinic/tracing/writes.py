@@ -4,6 +4,7 @@ Version counters would tell afterwards, but some writes move none, and the old v
 looked at beforehand.
 """
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -17,17 +18,26 @@ _NORMS = {"batch_norm", "instance_norm", "native_batch_norm"}
 _COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv"}
 
 
-def may_write(name: str) -> bool:
-    """A quick test on the name alone. Keywords such as `out=` can make any call write."""
+@functools.cache
+def _named_like_a_write(name: str) -> bool:
     if name.endswith("__"):
         return name in _WRITING_DUNDERS
-    return name.endswith("_") or name in _NORMS or name in _COLLECTIVES or "." in name
+    return name.endswith("_") or name in _NORMS or name in _COLLECTIVES
+
+
+def may_write(name: str, func: Any, kwargs: dict[str, Any] | None) -> bool:
+    """A quick test. Operators called through `torch.ops` need not follow torch's conventions."""
+    if _named_like_a_write(name) or type(func).__module__ == "torch._ops":
+        return True
+    if not kwargs:
+        return False
+    return bool(kwargs.get("inplace") or kwargs.get("max_norm")) or kwargs.get("out") is not None
 
 
 def targets(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], Route]:
     if name in _NORMS:
         return _running_statistics(func, args, kwargs), "call"
-    if schema := getattr(func, "_schema", None):  # torch.ops.library.name.overload
+    if schema := getattr(getattr(func, "default", func), "_schema", None):  # from torch.ops
         given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
         written = (a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
         return tensors_in(map(given.get, written)), "call"
@@ -37,7 +47,7 @@ def targets(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[li
         return tensors_in(args[:1]), "inplace flag"
     if kwargs.get("max_norm") is not None:  # F.embedding renormalises its weight
         return tensors_in(args[1:2]), "call"
-    if may_write(name) and "." not in name:
+    if _named_like_a_write(name):
         return tensors_in(args[:1] or kwargs.values())[: None if args else 1], "call"
     return [], "call"
 

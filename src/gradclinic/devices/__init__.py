@@ -1,0 +1,1 @@
+"""Virtual GPUs: CPU tensors whose storage carries a device label."""

@@ -1,0 +1,93 @@
+"""The labels that stand for devices, and the two ways in which the imitation says no."""
+
+import itertools
+import threading
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._torch.tensors import quiet, storage_of, unwrapped
+
+CPU = -1
+_machines = itertools.count()
+
+
+def simulated(text: str, kind: type[Exception] = RuntimeError) -> NoReturn:
+    """Raise an error that real GPUs would raise, marked as our imitation."""
+    __tracebackhide__ = True
+    raise kind(f"{text} [simulated by gradclinic's virtual GPUs]")
+
+
+def refuse(what: str, instead: str = "Run it outside the block, or on real GPUs.") -> NoReturn:
+    __tracebackhide__ = True
+    raise NotImplementedError(f"Virtual GPUs cannot imitate {what}. {instead}")
+
+
+def device_name(index: int) -> str:
+    return "cpu" if index == CPU else f"cuda:{index}"
+
+
+class _Thread(threading.local):
+    device = 0
+    cancelled: threading.Event | None = None
+
+
+class Machine:
+    """`count` virtual GPUs. Its labels have a name of their own, which no other machine reads."""
+
+    def __init__(self, count: int, legacy_broadcast: bool) -> None:
+        self.count, self.legacy_broadcast = count, legacy_broadcast
+        self.thread = _Thread()
+        self._label = f"_gradclinic_device_{next(_machines)}"
+
+    def holder(self, thing: Any) -> Any:
+        """Where the label goes: on the storage, so that views and aliases agree."""
+        if not isinstance(thing, Tensor):
+            return thing
+        with quiet():
+            tensor = unwrapped(thing)
+            storage = storage_of(tensor)
+        return tensor if storage is None else storage
+
+    def index_of(self, thing: Any) -> int:
+        return int(vars(self.holder(thing)).get(self._label, CPU))
+
+    def label(self, thing: Any, index: int) -> Any:
+        vars(self.holder(thing))[self._label] = index
+        return thing
+
+    def parse(self, device: Any) -> int | None:
+        """The index for a CPU or CUDA device, however it is spelt; None for any other kind."""
+        if not isinstance(device, int):
+            with quiet():
+                device = torch.device(device)
+            if device.type != "cuda":
+                return CPU if device.type == "cpu" else None
+            device = self.thread.device if device.index is None else device.index
+        if not 0 <= device < self.count:
+            simulated(f"CUDA error: invalid device ordinal (cuda:{device} of {self.count} GPUs)")
+        return int(device)
+
+    def move(self, tensor: Tensor, index: int, **options: Any) -> Tensor:
+        """Like a real transfer: the tensor itself if it is there already, else a recorded copy."""
+        if self.index_of(tensor) != index:
+            options["copy"] = True
+        with quiet():
+            options.setdefault("dtype", tensor.dtype)
+            if tensor.is_meta:
+                options["device"] = "cpu"  # raises, as it should
+            return self.label(tensor.to(**options), index)  # type: ignore[no-any-return]
+
+    def claim(self, gradient: Tensor | None, index: int) -> Tensor | None:
+        """The engine makes unlabelled gradients: label one where Python first meets it."""
+        if gradient is None:
+            return None
+        if self.index_of(gradient) == CPU:
+            self.label(gradient, index)
+        return self.move(gradient, index)
+
+    def type_name(self, tensor: Tensor) -> str:
+        with quiet():
+            name = str(tensor.type())
+        return name if self.index_of(tensor) == CPU else name.replace("torch.", "torch.cuda.")

@@ -1,0 +1,205 @@
+"""Stand-ins for `torch.cuda` and its neighbours: each is imitated, or refused by name."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from .._torch.patching import Patch
+from .._torch.tensors import quiet
+from .labels import CPU, Machine, device_name, refuse
+
+TENSOR_TYPES = [f"{kind}Tensor" for kind in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()]  # noqa: SIM905
+_MEMORY = ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"]
+_MEMORY += ["memory_stats", "memory_summary", "reset_peak_memory_stats"]
+REFUSED: list[tuple[Any, str, list[str]]] = [
+    (torch.cuda, "torch.cuda", [*_MEMORY, "mem_get_info", "get_device_capability"]),
+    (torch.accelerator, "torch.accelerator", _MEMORY),
+    (torch, "torch", ["compile"]),
+    (torch._C, "torch._C", ["_scatter_out", "_gather_out", "_broadcast_out"]),
+]
+REFUSED_METHODS: list[tuple[Any, str, str]] = [
+    (torch.cuda.Stream, "__new__", "torch.cuda.Stream"),
+    (torch.cuda.Event, "__new__", "torch.cuda.Event"),
+    (torch.cuda.CUDAGraph, "__new__", "torch.cuda.CUDAGraph"),
+    (torch._C.ScriptFunction, "__call__", "TorchScript"),
+    (torch._C.ScriptMethod, "__call__", "TorchScript"),
+    (torch.nn.parallel.DistributedDataParallel, "__init__", "DistributedDataParallel"),
+]
+
+
+class _Stream(contextlib.nullcontext[None]):
+    """The CPU runs everything in order, so there is nothing to wait for."""
+
+    def wait_stream(self, other: Any) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def is_capturing(self) -> bool:
+        return False
+
+
+def patches(machine: Machine, active: Callable[[], bool]) -> list[Patch]:
+    # Optimizers import this on first use, and it keeps references to functions that we replace.
+    importlib.import_module("torch._dynamo")
+
+    def while_active(owner: Any, name: str, stand_in: Any) -> Patch:
+        """Code that imports a stand-in by name gets torch's own function back after the block."""
+        original = getattr(owner, name, None)
+        if not inspect.isfunction(stand_in) or original is None:
+            return owner, name, stand_in
+
+        def either(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            return (stand_in if active() else original)(*args, **kwargs)
+
+        return owner, name, either
+
+    found = [*_devices(machine), *_files(machine), *_constructors(machine), *_refusals()]
+    return [while_active(*patch) for patch in found]
+
+
+def _devices(machine: Machine) -> list[Patch]:
+    def exchange(index: int | None) -> int:
+        previous = machine.thread.device
+        if index is not None and index >= 0:
+            set_device(index)
+        return previous
+
+    def set_device(device: Any) -> None:
+        if not isinstance(device, int) or device >= 0:
+            index = machine.parse(device)
+            if index is None or index == CPU:
+                raise ValueError(f"Expected a cuda device, but got: {device}")
+            machine.thread.device = index
+
+    @contextlib.contextmanager
+    def device_index(index: int | None) -> Iterator[None]:
+        previous = exchange(index)
+        try:
+            yield
+        finally:
+            exchange(previous)
+
+    properties = SimpleNamespace(name="Virtual GPU", total_memory=1, multi_processor_count=1)
+    both = {
+        "is_available": lambda: True,
+        "device_count": lambda: machine.count,
+        "synchronize": lambda device=None: None,
+        "empty_cache": lambda: None,
+        "current_stream": lambda device=None: _Stream(),
+    }
+    cuda = both | {
+        "current_device": lambda: machine.thread.device,
+        "set_device": set_device,
+        "_exchange_device": exchange,
+        "_maybe_exchange_device": exchange,
+        "get_device_properties": lambda device=None: properties,
+        "is_current_stream_capturing": lambda: False,
+        # There is one random generator, the CPU's.
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    }
+    accelerator = both | {
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "current_device_index": lambda: machine.thread.device,
+        "set_device_index": set_device,
+        "device_index": device_index,
+    }
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+
+    def describe_quietly(tensor: torch.Tensor) -> Any:
+        """A checkpoint compares devices seen from inside an operation with those seen outside."""
+        with quiet():
+            return checks["default"](tensor)
+
+    return [
+        *((torch.cuda, name, value) for name, value in cuda.items()),
+        *((torch.accelerator, name, value) for name, value in accelerator.items()),
+        (torch.cuda.nccl, "is_available", lambda tensors: False),
+        (torch.backends.cudnn, "is_acceptable", lambda tensor: False),
+        (importlib.import_module("torch.nn.parallel._functions"), "_get_stream", lambda _: _Stream()),
+        (torch.utils.checkpoint, "_allowed_determinism_checks_to_fns", checks | {"default": describe_quietly}),
+    ]
+
+
+def _files(machine: Machine) -> list[Patch]:
+    """`torch.save` records each storage's device, and `torch.load` restores it."""
+    tag, restore = torch.serialization.location_tag, torch.serialization.default_restore_location
+
+    def location_tag(storage: Any) -> str:
+        index = machine.index_of(storage)
+        return str(tag(storage)) if index == CPU else device_name(index)
+
+    def restore_location(storage: Any, location: str) -> Any:
+        if not location.startswith("cuda"):
+            return restore(storage, location)
+        return machine.label(storage, machine.parse(location) or 0)
+
+    return [
+        (torch.serialization, "location_tag", location_tag),
+        (torch.serialization, "default_restore_location", restore_location),
+        (torch.UntypedStorage, "cuda", lambda storage, device=None, *_: restore_location(storage.clone(), "cuda" if device is None else str(torch.device(device)))),
+    ]
+
+
+def _constructors(machine: Machine) -> list[Patch]:
+    """`torch.cuda.FloatTensor` and its kin, and `torch.Generator`."""
+    generator = torch.Generator
+
+    class TensorType(type):
+        def __call__(cls, *args: Any, device: Any = "cuda") -> torch.Tensor:
+            return getattr(torch, cls.__name__)(*args).cuda(device)  # type: ignore[no-any-return]
+
+        def __instancecheck__(cls, thing: Any) -> bool:
+            return isinstance(thing, torch.Tensor) and thing.type() == f"torch.cuda.{cls.__name__}"
+
+    class GeneratorType(type):
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            if str(device).startswith("cuda"):
+                refuse("a CUDA torch.Generator", "Use torch.manual_seed.")
+            return generator(device)
+
+        def __instancecheck__(cls, thing: Any) -> bool:
+            return isinstance(thing, generator)
+
+    def tensor_type(name: str) -> type:
+        members = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
+        return TensorType(name, (), members)
+
+    return [
+        *((torch.cuda, name, tensor_type(name)) for name in TENSOR_TYPES),
+        (torch, "Generator", GeneratorType("Generator", (), {"__module__": "torch"})),
+    ]
+
+
+def _refusals() -> list[Patch]:
+    def refusing(what: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: refuse(what)
+
+    set_up_autocast = torch.autocast.__init__
+
+    @functools.wraps(set_up_autocast)
+    def autocast(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+        if enabled and device_type == "cuda":
+            refuse("autocast", "Turn it off inside the block.")
+        set_up_autocast(self, device_type, dtype if enabled else None, enabled, cache_enabled)
+
+    return [
+        *(
+            (owner, name, refusing(f"{prefix}.{name}"))
+            for owner, prefix, names in REFUSED
+            for name in names
+        ),
+        *((owner, name, refusing(what)) for owner, name, what in REFUSED_METHODS),
+        (torch.cuda, "_lazy_init", refusing("a call that needs the CUDA driver")),
+        (torch.autocast, "__init__", autocast),
+    ]

@@ -1,0 +1,203 @@
+"""The autograd graph, drawn by torchviz, with each node's saved tensors and counters.
+
+torchviz raises on a stale or freed graph and recurses on a deep one. So it is handed stand-ins
+for a cropped part, and its boxes are then filled in.
+"""
+
+import re
+import warnings
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from ..tracing.graph import Graph, Kept, Op, require_graph, snapshot
+from ..tracing.sites import Site
+from ..tracing.trace import Trace, require_trace
+from . import layout, style
+from .style import Picture, shorten
+
+WHOLE, CROP = 10, 6  # operations: a graph is drawn whole up to the first, else cropped to the second
+ROWS, LEAVES = 6, 4  # at most, for one operation
+
+
+def draw(output: Tensor, *, trace: Trace | None = None) -> Picture:
+    """Draw the graph behind `output`, cropped to the fault if it is large.
+
+    Grey: an operation, with what it saved in orange, and in red with a cross what was written
+    since. Blue: a leaf. Green: the output. A trace adds the source lines.
+    """
+    recorder = None if trace is None else require_trace(trace, "draw(trace=...)")._recorder
+    graph = snapshot(require_graph(output, "draw()"), recorder)
+    return pictures([(graph, graph.fault())])[0]
+
+
+def pictures(graphs: list[tuple[Graph, int | None]]) -> list[Picture]:
+    """Draw each graph around the given operation."""
+    drawn = layout.to_svg([_dot(graph, _crop(graph, focus or 0)) for graph, focus in graphs])
+    fonts = (re.sub(r'font-family="[^"]*"', f'font-family="{style.MONO}"', svg) for svg in drawn)
+    return [Picture(svg, _summary(graph)) for svg, (graph, _) in zip(fonts, graphs)]
+
+
+def _summary(graph: Graph) -> str:
+    text = f"Autograd graph of {sum(op.leaf_shape is None for op in graph.ops)} operations."
+    if (fault := graph.fault()) is not None:
+        op = graph.ops[fault]
+        kept = next(kept for kept in op.kept if kept.spoiled)
+        text += f" {op.name}'s {kept.slot}: {_state(kept)}."
+    return text
+
+
+def _crop(graph: Graph, focus: int) -> set[int]:
+    """The operations nearest to `focus`, favouring the way to the output, where the write is."""
+    operations = {n for n, op in enumerate(graph.ops) if op.leaf_shape is None}
+    if len(operations) <= WHOLE:
+        return operations
+    users: dict[int, list[int]] = {n: [] for n in operations}
+    for number in operations:
+        for source in operations.intersection(graph.ops[number].inputs):
+            users[source].append(number)
+    distances, shown = {focus: 0.0}, set[int]()
+    while distances and len(shown) < CROP:
+        nearest = min(distances, key=lambda n: (distances[n], graph.ops[n].order))
+        distance = distances.pop(nearest)
+        shown.add(nearest)
+        inputs = operations.intersection(graph.ops[nearest].inputs)
+        for step, neighbours in ((1.0, users[nearest]), (1.4, inputs)):
+            for number in set(neighbours) - shown:
+                distances.setdefault(number, distance + step)
+    return shown
+
+
+def _dot(graph: Graph, shown: set[int]) -> str:
+    boxes: list[tuple[Any, dict[str, str]]] = []
+
+    def stand_in(name: str, **look: str) -> Any:
+        node = type(re.sub(r"\W", "_", name), (), {})()
+        node.next_functions = []
+        boxes.append((node, look))
+        return node
+
+    def ellipsis(text: str) -> Any:
+        return stand_in("more", label=_label(text), style="dashed", fontcolor=style.FAINT)
+
+    cards = {n: stand_in(graph.ops[n].name, **_card(graph.ops[n])) for n in sorted(shown)}
+    earlier = None
+    for number, card in cards.items():
+        sources = list(dict.fromkeys(graph.ops[number].inputs))
+        leaves = [graph.ops[n] for n in sources if graph.ops[n].leaf_shape is not None]
+        behind = [cards[n] for n in sources if n in cards]
+        if len(behind) + len(leaves) < len(sources):
+            earlier = earlier or ellipsis("earlier operations")
+            behind.append(earlier)
+        for leaf in leaves[:LEAVES]:  # repeated at each use, which keeps the layout quick
+            label = _label(shorten(leaf.name[::-1], 30)[::-1], str(leaf.leaf_shape))
+            behind.append(stand_in("leaf", label=label, fillcolor=style.LEAF))
+        if len(leaves) > LEAVES:
+            behind.append(ellipsis(f"{len(leaves) - LEAVES} more leaves"))
+        card.next_functions = [(node, 0) for node in behind]
+    last = cards.get(0)
+    if last is None:
+        last = ellipsis("later operations")
+        hidden = (op for n, op in enumerate(graph.ops) if n not in shown)
+        needed = shown.intersection(source for op in hidden for source in op.inputs)
+        last.next_functions = [(cards[n], 0) for n in sorted(needed)]
+
+    dot, output = _torchviz(last, graph.output_shape)
+    boxes.append((output, {"label": _label(f"output {graph.output_shape}"), "fillcolor": style.OUTPUT}))
+    names = {str(id(node)): f"n{number}" for number, (node, _) in enumerate(boxes)}
+    dot.body[:] = [re.sub(r"\d{6,}", lambda m: names.get(m[0], m[0]), line) for line in dot.body]
+    for node, look in boxes:
+        dot.node(names[str(id(node))], **look)
+    _add_writers(dot, {names[str(id(cards[n]))]: graph.ops[n] for n in cards})
+    dot.graph_attr = {"ranksep": ".2", "nodesep": ".2", "pad": ".15", "bgcolor": style.PAPER}
+    dot.graph_attr |= {"label": _LEGEND, "fontname": "Courier", "fontsize": "8.5"}
+    dot.node_attr |= {"fontname": "Courier", "fontsize": "9", "color": style.FAINT}
+    dot.node_attr |= {"margin": ".06,.03", "penwidth": ".6"}
+    dot.edge_attr |= {"color": style.FAINT, "arrowsize": ".55"}
+    return str(dot.source)
+
+
+def _torchviz(last: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about distutils
+        import setuptools  # type: ignore[import-untyped] # noqa: F401 (it provides distutils)
+        from torchviz import make_dot
+
+        members = SimpleNamespace(grad_fn=last, size=lambda _: shape, _is_view=lambda _: False)
+        output = type("output", (), vars(members))()
+        return make_dot(output), output
+
+
+def _text(text: str) -> str:
+    """As text in a Graphviz HTML label, where a backslash is special too."""
+    return style.escape(text.replace("\n", " ")).replace("\\", "\\\\").replace("&#x27;", "'") or " "
+
+
+def _label(*lines: str) -> str:
+    return "<" + "<br/>".join(map(_text, lines)) + ">"
+
+
+def _row(text: str, fill: str, ink: str = style.INK, bold: bool = False) -> str:
+    content = f"<b>{_text(text)}</b>" if bold else _text(text)
+    return f'<tr><td align="left" bgcolor="{fill}"><font color="{ink}">{content}</font></td></tr>'
+
+
+def _rows(rows: list[str], colour: str, width: int = 1) -> dict[str, str]:
+    frame = f'border="{width}" color="{colour}" cellborder="0" cellspacing="0" cellpadding="2"'
+    return {"label": f"<<table {frame}>{''.join(rows)}</table>>", "shape": "plain", "style": ""}
+
+
+def _state(kept: Kept) -> str:
+    if kept.expected is not None:
+        return f"saved at v{kept.expected}, now v{kept.version}"
+    if kept.changed:
+        return "values changed, unnoticed"
+    return "packed by a hook" if kept.shape is None else f"v{kept.version}"
+
+
+def _where(site: Site) -> str:
+    return shorten(f"{site.place}  {site.module or site.module_type or ''}".strip(), 40)
+
+
+def _card(op: Op) -> dict[str, str]:
+    rows = [_row(shorten(op.name, 40), style.OPERATION, bold=True)]
+    if op.site and op.site.file:
+        rows.append(_row(_where(op.site), style.OPERATION, style.FAINT))
+    listed = sorted(op.kept, key=lambda kept: not kept.spoiled)
+    for kept in listed[:ROWS]:
+        name = f"{shorten(kept.slot, 24)} {'' if kept.shape is None else kept.shape}"
+        if kept.spoiled:
+            rows.append(_row(f"× {name}", style.SPOILED, style.SPOILED_INK, True))
+            rows.append(_row(f"  {_state(kept)}", style.SPOILED, style.SPOILED_INK, True))
+        else:
+            rows.append(_row(f"{name} {_state(kept)}", style.SAVED))
+    if len(listed) > ROWS:
+        rows.append(_row(f"and {len(listed) - ROWS} more", style.SAVED))
+    if op.freed:
+        rows.append(_row("saved tensors freed", style.PAPER, style.FAINT))
+    spoiled = any(kept.spoiled for kept in op.kept)
+    return _rows(rows, style.SPOILED_INK, 2) if spoiled else _rows(rows, style.RULE)
+
+
+def _add_writers(dot: Any, cards: dict[str, Op]) -> None:
+    for name, op in cards.items():
+        site = next((kept.written for kept in op.kept if kept.spoiled and kept.written), None)
+        if site is not None and site.file:
+            rows = [
+                _row(f"written at {_where(site)}", style.PAPER, style.SPOILED_INK, bold=True),
+                _row(shorten(site.source or site.op, 46), style.PAPER),
+            ]
+            with dot.subgraph(graph_attr={"rank": "same"}) as level:
+                level.node(name)
+                level.node(f"{name}w", **_rows(rows, style.SPOILED_INK))
+            look = {"color": style.SPOILED_INK, "penwidth": "1.6", "arrowsize": ".8", "minlen": "2"}
+            dot.edge(name, f"{name}w", dir="back", **look)
+
+
+_LEGEND = (
+    '<<table border="0" cellspacing="4" cellpadding="2"><tr>'
+    f'<td bgcolor="{style.LEAF}">leaf</td><td bgcolor="{style.OPERATION}">operation</td>'
+    f'<td bgcolor="{style.SAVED}">saved, v = version</td>'
+    f'<td bgcolor="{style.SPOILED}">× written since</td></tr></table>>'
+)
