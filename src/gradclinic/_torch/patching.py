@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.function import Function, _SingleLevelFunction
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, handle_torch_function
 
 Patch = tuple[Any, str, Any]  # owner, attribute, replacement
 Context = contextlib.AbstractContextManager[Any]
@@ -182,10 +182,19 @@ def _patches() -> list[Patch]:
     def submit(pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
         return submit_task(pool, _carried(task), *args, **kwargs)
 
+    broadcast: Any = getattr(torch.distributed, "_broadcast_coalesced", None)
+
+    def broadcast_buffers(group: Any, tensors: Any, *rest: Any) -> Any:
+        """DistributedDataParallel writes its buffers through this, which tells no mode."""
+        if not _in_force():
+            return broadcast(group, tensors, *rest)
+        return handle_torch_function(broadcast, tensors, group, tensors, *rest)
+
     attention = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
     return [
         (torch.autograd, "_engine_run_backward", engine),
         (_SingleLevelFunction if in_python else Function, "apply", classmethod(apply)),
+        *([(torch.distributed, "_broadcast_coalesced", broadcast_buffers)] if broadcast else []),
         (threading.Thread, "start", start),
         (ThreadPoolExecutor, "submit", submit),
         *((kind, "forward", _keeping_fast_path(kind.forward)) for kind in attention),

@@ -34,7 +34,6 @@ class DeviceMode(Mode):
             Tensor.type_as: lambda tensor, other: self._to(tensor, other),
             Tensor.pin_memory: self._pin_memory,
             Tensor.is_pinned: lambda tensor, *_: _PINNED in vars(machine.holder(tensor)),
-            Tensor.record_stream: lambda tensor, stream: None,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -124,6 +124,7 @@ def _devices(machine: Machine) -> list[Patch]:
     return [
         *((torch.cuda, name, value) for name, value in cuda.items()),
         *((torch.accelerator, name, value) for name, value in accelerator.items()),
+        (torch.Tensor, "record_stream", lambda tensor, stream: None),
         (torch.cuda.nccl, "is_available", lambda tensors: False),
         (torch.backends.cudnn, "is_acceptable", lambda tensor: False),
         (importlib.import_module("torch.nn.parallel._functions"), "_get_stream", lambda _: _Stream()),

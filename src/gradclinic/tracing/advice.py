@@ -2,7 +2,7 @@
 
 import ast
 
-from .records import Conflict, Keeping, Write
+from .records import BUFFER_SYNC, Conflict, Keeping, Write
 
 _REFILLS = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "resize_")
 _WHY_SILENT = {
@@ -77,6 +77,12 @@ def _fix(conflict: Conflict) -> str:
         return "Give torch its own copy: `torch.tensor(array)` or `.clone()`."
     if write.optimizer or write.is_parameter:
         return _parameter(conflict)
+    if op == BUFFER_SYNC:
+        return (
+            "DistributedDataParallel copies rank 0's buffers at the start of a forward pass. Run "
+            "one forward pass on the joined inputs, call backward after each one, or turn the "
+            "copying off (`broadcast_buffers=False`; from torch 2.13, `forward_sync_buffers`)."
+        )
     if op in ("batch_norm", "instance_norm"):
         return (
             "A forward pass in training mode updated statistics that one in eval mode had used. "

@@ -10,7 +10,7 @@ from . import writes
 from .memory import Exposure, Region, Slot
 from .names import Namer, running_optimizer
 from .nodes import node_of
-from .records import FOREIGN_WRITE, UNSEEN_WRITE, Keeping, Route, Write
+from .records import BUFFER_SYNC, FOREIGN_WRITE, UNSEEN_WRITE, Keeping, Route, Write
 from .report import describe
 from .sites import Site
 
@@ -102,7 +102,7 @@ class Damage:
                 for slot in list(watch.victims(regions)):
                     recorder.backward.wrong_read(slot)
                     stop = stop or (slot, write)
-            if self._strict and (counters or regions):
+            if self._strict and (counters or regions) and site.op != BUFFER_SYNC:
                 stop = stop or self._victim(recorder.ledger.live_slots(), write)
         if self._strict and stop:
             self._stop(*stop)

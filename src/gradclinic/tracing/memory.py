@@ -219,14 +219,14 @@ class Ledger:
     def counters_on(self, tensor: Tensor, version: int | None) -> list[Counter]:
         """The unmoved counters that may be the one that `tensor` had at `version`."""
         own = self._counters.get((id(base_of(tensor)), version))
-        counters = [own] if own and not own.bumped_by else []
-        memory = self.memory_of(storage_of(tensor))
-        if memory and not self.is_data_alias(tensor):
-            for counter in _alive(memory.counters):
-                if counter.bumped_by:
-                    memory.counters.discard(weakref.ref(counter))
-                elif counter is not own:
-                    counters.append(counter)
+        memory = None if self.is_data_alias(tensor) else self.memory_of(storage_of(tensor))
+        counters = []
+        for counter in {*_alive(memory.counters if memory else ()), *([own] if own else [])}:
+            if not (counter.bumped_by and counter.moved()):
+                counter.bumped_by = None  # DDP, for one, puts counters back after it writes
+                counters.append(counter)
+            elif memory:
+                memory.counters.discard(weakref.ref(counter))
         return counters
 
     def expose(self, tensor: Tensor, part: Tensor, index: Any) -> Exposure:

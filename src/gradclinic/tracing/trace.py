@@ -105,3 +105,4 @@ def _print_notes_in_old_ipython(error: BaseException) -> None:
     ipython = sys.modules.get("IPython")
     if ipython and ipython.version_info < (8, 15) and ipython.get_ipython():
         print(*getattr(error, "__notes__", ()), sep="\n\n", file=sys.stderr)
+        vars(error)["_gradclinic_printed"] = True

@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from .._torch.tensors import tensors_in
-from .records import Route
+from .records import BUFFER_SYNC, Route
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITING_DUNDERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _NORMS = {"batch_norm", "instance_norm", "native_batch_norm"}
-_COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv"}
+_COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv", BUFFER_SYNC}
 
 
 @functools.cache
@@ -35,6 +35,8 @@ def may_write(name: str, func: Any, kwargs: dict[str, Any] | None) -> bool:
 
 
 def targets(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], Route]:
+    if name == BUFFER_SYNC:
+        return list(args[1]), "call"
     if name in _NORMS:
         return _running_statistics(func, args, kwargs), "call"
     if schema := getattr(getattr(func, "default", func), "_schema", None):  # from torch.ops

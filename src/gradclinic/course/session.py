@@ -1,0 +1,84 @@
+"""The small helpers of every notebook: set-up, an expected failure, a progress bar."""
+
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+from ..render import style
+from ..render.report import error_html, error_text
+from .outcome import IN_PLACE
+
+Item = TypeVar("Item")
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def show(body: str, text: str) -> None:
+    if in_notebook():
+        from IPython.display import display
+
+        display(style.Html(body, text))
+    else:
+        print(text)
+
+
+def setup() -> torch.device:
+    """Seed torch and return the device to work on: CUDA if there is one."""
+    torch.manual_seed(0)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":  # TF32's rounding would drown the gradient comparisons
+        torch.backends.cudnn.allow_tf32 = False
+    print(f"Ready: torch {torch.__version__} on {device}.")
+    return device
+
+
+@contextlib.contextmanager
+def fails(pattern: str = IN_PLACE) -> Iterator[None]:
+    """Show the error that the block is meant to raise, and carry on.
+
+    Any other error, or none, stops the notebook.
+    """
+    __tracebackhide__ = True
+    try:
+        yield
+    except Exception as error:
+        if not re.search(pattern, str(error)):
+            raise
+        text, notes = error_text(error), getattr(error, "__notes__", [])
+        printed = getattr(error, "_gradclinic_printed", False)
+        body = "".join(map(error_html, [text] if printed else [text, *notes]))
+        show(style.box("bad", "It fails, as this lesson expects:", body), "\n\n".join([text, *notes]))
+    else:
+        raise AssertionError(
+            f"This cell should fail with “{pattern}”, and it did not. If you have just fixed the "
+            "bug, well done: carry on below. Otherwise run the cells above it again."
+        )
+
+
+def progress(items: Iterable[Item], label: str = "Training") -> Iterator[Item]:
+    """Iterate with a progress bar. It is plain HTML, so it needs no widgets."""
+    todo, start = list(items), time.monotonic()
+    if not in_notebook():
+        yield from todo
+        return
+    from IPython.display import display
+
+    def bar(done: int) -> style.Html:
+        text = f"{label}: {done} of {len(todo)}, {time.monotonic() - start:.1f} s"
+        meter = f'<progress value="{done}" max="{len(todo)}" style="width: 14em"></progress>'
+        return style.Html(f'{meter} <span class="faint">{style.escape(text)}</span>', text)
+
+    handle, drawn = display(bar(0), display_id=True), start
+    for done, item in enumerate(todo, start=1):
+        yield item
+        if time.monotonic() - drawn > 0.2 or done == len(todo):
+            handle.update(bar(done))
+            drawn = time.monotonic()
