@@ -7,21 +7,20 @@ import threading
 from pathlib import Path
 from types import TracebackType
 
-from .tracing.records import Conflict
 from .tracing.sites import HIDDEN, origins
 from .tracing.trace import Trace
 
 SILENT_CONFLICT = 3  # the exit status, where the script's own is 0
 
 
-def _say(conflict: Conflict) -> None:
+def _say(report: str) -> None:
     rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-    sys.stderr.write(f"\ngradclinic{rank}:\n{conflict}\n")
+    sys.stderr.write(f"\ngradclinic{rank}:\n{report}\n")
 
 
 class _ScriptTrace(Trace):
-    def _on_silent(self, conflict: Conflict) -> None:
-        _say(conflict)
+    def _on_silent(self, report: str) -> None:
+        _say(report)
 
 
 def run_script(argv: list[str], strict: bool) -> int:
@@ -45,7 +44,7 @@ def run_script(argv: list[str], strict: bool) -> int:
         _finish_threads()
     for conflict in trace.conflicts:
         if not conflict.silent and str(conflict) not in shown:  # the script caught that error
-            _say(conflict)
+            _say(str(conflict))
     return status or (SILENT_CONFLICT if any(c.silent for c in trace.conflicts) else 0)
 
 

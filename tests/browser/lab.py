@@ -6,7 +6,6 @@ import os
 import secrets
 import shutil
 import socket
-import subprocess
 import sys
 import time
 import urllib.request
@@ -67,8 +66,14 @@ def command(page, name, **arguments):
     page.evaluate("([n, a]) => { window.jupyterapp.commands.execute(n, a) }", [name, arguments])
 
 
+def notebook(page):
+    return page.locator("#" + page.evaluate("window.jupyterapp.shell.currentWidget.id"))
+
+
 def wait_until_idle(page):
-    running = f"{CELLS}.some(cell => cell.node.querySelector('.jp-InputPrompt')?.innerText == '[*]:')"
+    running = (
+        f"{CELLS}.some(cell => cell.node.querySelector('.jp-InputPrompt')?.innerText == '[*]:')"
+    )
     page.wait_for_function(f"{KERNEL}?.status == 'idle' && !{running}", timeout=240_000)
 
 
@@ -100,4 +105,4 @@ def run_cell(page, containing, wait=True):
     if wait:
         page.wait_for_timeout(300)
         wait_until_idle(page)
-    return page.locator(".jp-NotebookPanel:visible .jp-Cell").nth(index)
+    return notebook(page).locator(".jp-Cell").nth(index)

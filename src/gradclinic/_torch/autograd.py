@@ -172,7 +172,7 @@ def keeps_graph() -> bool:
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
     """The (pack, unpack) pair in force."""
-    return _C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[no-any-return]
+    return _C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def on_new_node(callback: Callable[[Node], None]) -> contextlib.AbstractContextManager[None]:

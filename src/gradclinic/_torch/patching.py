@@ -14,7 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.function import Function, _SingleLevelFunction
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, handle_torch_function
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    handle_torch_function,
+)
 
 Patch = tuple[Any, str, Any]  # owner, attribute, replacement
 Context = contextlib.AbstractContextManager[Any]

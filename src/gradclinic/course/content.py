@@ -16,7 +16,9 @@ def entries(kind: str) -> dict[str, Any]:
 def entry(kind: str, name: str) -> Any:
     known = entries(kind)
     if not isinstance(name, str):
-        raise TypeError(f"The {kind}'s name comes first, as a string, but got {type(name).__name__}.")
+        raise TypeError(
+            f"The {kind}'s name comes first, as a string, but got {type(name).__name__}."
+        )
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""

@@ -5,7 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-_SEGMENTS = ("abcdef", "bc", "abdeg", "abcdg", "bcfg", "acdfg", "acdefg", "abc", "abcdefg", "abcdfg")
+_SEGMENTS = (
+    "abcdef",
+    "bc",
+    "abdeg",
+    "abcdg",
+    "bcfg",
+    "acdfg",
+    "acdefg",
+    "abc",
+    "abcdefg",
+    "abcdfg",
+)
 _BARS = {  # rows and columns of each bar of a seven-segment digit
     "a": (slice(0, 1), slice(0, 5)),
     "b": (slice(0, 4), slice(4, 5)),

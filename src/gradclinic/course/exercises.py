@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..render import style
-from ..render.report import error_html, error_text
+from ..render.report import error_html, error_text, lines_html
 from ..render.style import prose
 from .content import entry
 from .gradients import TOLERANCE, as_tensors, gradient_error, percent
@@ -40,7 +40,9 @@ def check(name: str, answer: Any) -> None:
 def hints(name: str) -> None:
     """Offer the hints for the exercise `name` one at a time, and then its solution."""
     exercise = entry("exercise", name)
-    body = f"<details><summary>Solution</summary>{error_html(exercise['solution'].strip())}</details>"
+    body = (
+        f"<details><summary>Solution</summary>{lines_html(exercise['solution'].strip())}</details>"
+    )
     for number, hint in reversed(list(enumerate(exercise["hints"], start=1))):
         body = f"<details><summary>Hint {number}</summary><p>{prose(hint)}</p>{body}</details>"
     show(body, "\n".join(f"Hint: {hint}" for hint in exercise["hints"]))
@@ -91,7 +93,9 @@ def _compare(got: dict[str, Any], expected: dict[str, Any]) -> None:
 def _code_of(thing: Any) -> Any:
     """Equal for two definitions of the same code, whatever their comments and line numbers."""
     if inspect.isclass(thing):
-        return {name: _code_of(each) for name, each in vars(thing).items() if inspect.isroutine(each)}
+        return {
+            name: _code_of(each) for name, each in vars(thing).items() if inspect.isroutine(each)
+        }
     code = getattr(getattr(thing, "__func__", thing), "__code__", thing)
     if not isinstance(code, CodeType):
         return None

@@ -42,7 +42,7 @@ class Observer(Trace):
         if wanted and not self.conflicts and isinstance(output, Tensor) and output.grad_fn:
             self.graph = snapshot(output, self._recorder)
 
-    def _on_silent(self, conflict: Conflict) -> None:
+    def _on_silent(self, report: str) -> None:
         """Whoever made this trace shows its conflicts."""
 
 
@@ -60,7 +60,7 @@ class Outcome:
 
 @contextlib.contextmanager
 def repeatable(seed: int = 0) -> Iterator[io.StringIO]:
-    """The same random numbers each time, and the caller's own afterwards. Yields what is printed."""
+    """The same random numbers each time, the caller's own afterwards. Yields what is printed."""
     printed = io.StringIO()
     with (
         torch.random.fork_rng(devices=range(torch.cuda.device_count())),

@@ -158,7 +158,9 @@ def _verdict(outcome: Outcome, error: float | None) -> tuple[str, str]:
         text = f"⚠ Silently wrong: no error, and the gradients are {percent(error)} off"
         return "silently wrong", style.box("warn", text)
     if error is not None:
-        return "pass", style.box("good", "✓ Passes: the same gradients as the reference, on this run")
+        return "pass", style.box(
+            "good", "✓ Passes: the same gradients as the reference, on this run"
+        )
     if outcome.conflicts:
         text = "⚠ Silently wrong: no error, but backward used values that had changed"
         return "silently wrong", style.box("warn", text)
@@ -180,7 +182,9 @@ def _code(found: list[tuple[tuple[str, int], str, str]]) -> str:
 
 
 def _evidence(outcome: Outcome, image: str | None) -> str:
-    parts = [f'<p class="faint">{escape(line)}</p>' for line in outcome.printed.splitlines()[:4]]
+    printed = [escape(line) for line in outcome.printed.splitlines()[:4]]
+    news = [line for line in printed if line.removeprefix("Using ")[:-1] not in (image or "")]
+    parts = [f'<p class="faint">{line}</p>' for line in news]
     if outcome.conflicts:
         parts.append(conflict_timeline(outcome.conflicts)._body)
     parts.append(f"<div>{image}</div>" if image else "")

@@ -13,11 +13,13 @@ def _figure(width: float, height: float, columns: int = 1, **options: Any) -> tu
     import matplotlib.pyplot as plt
 
     size = width, height
-    figure, axes = plt.subplots(1, columns, figsize=size, squeeze=False, layout="constrained", **options)
+    _, axes = plt.subplots(1, columns, figsize=size, squeeze=False, layout="constrained", **options)
     return plt, axes[0]
 
 
-def plot_curves(curves: Mapping[str, Sequence[float]], *, ylabel: str = "loss", log: bool = False) -> None:
+def plot_curves(
+    curves: Mapping[str, Sequence[float]], *, ylabel: str = "loss", log: bool = False
+) -> None:
     """One line for each named list of numbers, against the training step."""
     plt, (axes,) = _figure(6.4, 2.7)
     for number, (label, values) in enumerate(curves.items()):
@@ -44,7 +46,9 @@ def plot_clouds(clouds: Mapping[str, Tensor]) -> None:
     plt, row = _figure(2.1 * len(clouds), 2.5, len(clouds), subplot_kw={"projection": "3d"})
     for axes, (title, cloud) in zip(row, clouds.items()):
         axes.scatter(*cloud.detach().cpu().numpy(), c=range(cloud.shape[1]), s=7, cmap="viridis")
-        axes.set(xlim=(-1.4, 1.4), ylim=(-1.4, 1.4), zlim=(-1.4, 1.4), xticks=[], yticks=[], zticks=[])
+        axes.set(
+            xlim=(-1.4, 1.4), ylim=(-1.4, 1.4), zlim=(-1.4, 1.4), xticks=[], yticks=[], zticks=[]
+        )
         axes.set_box_aspect((1, 1, 1), zoom=1.1)
         axes.view_init(elev=15, azim=-75)
         axes.set_title(title, fontsize=10)

@@ -18,10 +18,9 @@ def predict(name: str) -> None:
     options = []
     for option in prediction["options"]:
         kind, verdict = ("warn", "✕ No.") if "misconception" in option else ("good", "✓ Yes.")
-        options.append(
-            f'<div class="option"><label><input type="radio" name="answer"> {prose(option["text"])}'
-            f'</label><div class="box {kind}"><b>{verdict}</b> {prose(option["feedback"])}</div></div>'
-        )
+        choice = f'<label><input type="radio" name="answer"> {prose(option["text"])}</label>'
+        feedback = f'<div class="box {kind}"><b>{verdict}</b> {prose(option["feedback"])}</div>'
+        options.append(f'<div class="option">{choice}{feedback}</div>')
     question = prediction["question"]
     body = style.box("ask", f"Predict: {question}", f"<form>{''.join(options)}</form>")
     show(_CSS + body, "\n- ".join([question, *(o["text"] for o in prediction["options"])]))

@@ -30,7 +30,7 @@ def torchrun(*command: str | os.PathLike[str], processes: int = 2, timeout: floa
     }.get(sys.platform, {})
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         launcher = psutil.Popen(
-            [*launch, *map(os.fspath, command)],
+            [*launch, *map(str, command)],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=errors,
@@ -57,7 +57,7 @@ def _wait(launcher: "psutil.Popen", timeout: float) -> int | None:
             with contextlib.suppress(psutil.Error):
                 family.update(launcher.children(recursive=True))
             time.sleep(0.1)
-        return launcher.poll()  # type: ignore[no-any-return]
+        return launcher.poll()
     finally:
         with contextlib.suppress(psutil.Error):
             launcher.suspend()  # so that it starts no rank while we count them

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -10,15 +9,15 @@ from typing import TypeVar
 import torch
 
 from ..render import style
-from ..render.report import error_html, error_text
+from ..render.report import error_html, error_text, lines_html
+from ..tracing.sites import ipython_shell
 from .outcome import IN_PLACE
 
 Item = TypeVar("Item")
 
 
 def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
+    return hasattr(ipython_shell(), "kernel")
 
 
 def show(body: str, text: str) -> None:
@@ -54,8 +53,10 @@ def fails(pattern: str = IN_PLACE) -> Iterator[None]:
             raise
         text, notes = error_text(error), getattr(error, "__notes__", [])
         printed = getattr(error, "_gradclinic_printed", False)
-        body = "".join(map(error_html, [text] if printed else [text, *notes]))
-        show(style.box("bad", "It fails, as this lesson expects:", body), "\n\n".join([text, *notes]))
+        body = error_html(text) + "".join(map(lines_html, [] if printed else notes))
+        show(
+            style.box("bad", "It fails, as this lesson expects:", body), "\n\n".join([text, *notes])
+        )
     else:
         raise AssertionError(
             f"This cell should fail with “{pattern}”, and it did not. If you have just fixed the "

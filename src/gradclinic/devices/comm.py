@@ -62,7 +62,7 @@ def patches(machine: Machine) -> list[Patch]:
             simulated(f"All tensors must be on devices[0]: {devices[0]}")
         outputs = [list(tensors)]  # the first device gets the originals
         for device in devices[1:]:
-            copies = []
+            copies: list[Tensor] = []
             for group in _take_tensors(tensors, size):  # by dtype
                 flat = machine.move(_flatten_dense_tensors(group), checked(device), copy=True)
                 views = _unflatten_dense_tensors(flat, group)
@@ -87,8 +87,8 @@ def patches(machine: Machine) -> list[Patch]:
 
         def start(self) -> None:
             self.cancelled, self.done = threading.Event(), threading.Event()
-            super().start()
             try:
+                super().start()
                 while not self.done.wait(0.05):
                     pass
             except BaseException:  # an interrupt: do not leave the replica running

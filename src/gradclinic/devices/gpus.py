@@ -27,7 +27,8 @@ class Gpus:
 
     def __repr__(self) -> str:
         machine = self._mode.machine
-        text = f"{machine.count} {'virtual' if self.virtual else 'real'} GPU{'s' * (machine.count > 1)}"
+        kind = "virtual" if self.virtual else "real"
+        text = f"{machine.count} {kind} GPU{'s' * (machine.count > 1)}"
         if self.virtual:
             text += ", imitated on the CPU"
         return text + ", with the old broadcast re-created" * machine.legacy_broadcast
@@ -40,7 +41,8 @@ class Gpus:
             )
         if not self._announced:
             self._announced = True
-            print(f"Using {self}.", file=sys.stdout if "ipykernel" in sys.modules else sys.stderr)
+            in_notebook = type(sys.stdout).__module__.startswith("ipykernel")  # stderr is red there
+            print(f"Using {self}.", file=sys.stdout if in_notebook else sys.stderr)
         with contextlib.ExitStack() as block:
             if self.virtual and not self._blocks:
                 from . import comm, runtime
@@ -74,7 +76,9 @@ def gpus(n: int, *, virtual: bool | None = None, legacy_broadcast: bool = False)
     elif not virtual and legacy_broadcast:
         raise ValueError("legacy_broadcast=True is a re-creation, so it needs virtual GPUs.")
     elif not virtual and _real_gpu_count() < n:
-        raise RuntimeError(f"virtual=False asks for {n} real GPUs, and there are {_real_gpu_count()}.")
+        raise RuntimeError(
+            f"virtual=False asks for {n} real GPUs, and there are {_real_gpu_count()}."
+        )
     require_supported_torch()
     return Gpus(n, bool(virtual), legacy_broadcast)
 

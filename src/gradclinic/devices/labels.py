@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._torch.tensors import quiet, storage_of, unwrapped
 
@@ -46,12 +47,19 @@ class Machine:
         if not isinstance(thing, Tensor):
             return thing
         with quiet():
+            if type(thing) in (Tensor, Parameter):
+                try:
+                    return thing.untyped_storage()
+                except RuntimeError:  # sparse, or wrapped by torch.func
+                    pass
             tensor = unwrapped(thing)
             storage = storage_of(tensor)
         return tensor if storage is None else storage
 
     def index_of(self, thing: Any) -> int:
-        return int(vars(self.holder(thing)).get(self._label, CPU))
+        """`thing` is a tensor or its holder."""
+        index: int = self.holder(thing).__dict__.get(self._label, CPU)
+        return index
 
     def label(self, thing: Any, index: int) -> Any:
         vars(self.holder(thing))[self._label] = index
@@ -77,14 +85,15 @@ class Machine:
             options.setdefault("dtype", tensor.dtype)
             if tensor.is_meta:
                 options["device"] = "cpu"  # raises, as it should
-            return self.label(tensor.to(**options), index)  # type: ignore[no-any-return]
+            return self.label(tensor.to(**options), index)
 
     def claim(self, gradient: Tensor | None, index: int) -> Tensor | None:
         """The engine makes unlabelled gradients: label one where Python first meets it."""
         if gradient is None:
             return None
-        if self.index_of(gradient) == CPU:
+        if self.index_of(gradient) in (CPU, index):
             self.label(gradient, index)
+            return gradient
         return self.move(gradient, index)
 
     def type_name(self, tensor: Tensor) -> str:

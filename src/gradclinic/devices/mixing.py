@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from .._torch.autograd import running_node
 from .._torch.tensors import quiet, tensors_in
 from .labels import CPU, Machine, device_name, simulated
 
@@ -12,8 +13,7 @@ from .labels import CPU, Machine, device_name, simulated
 _FOLLOW_THE_FIRST = frozenset(
     """copy_ view_as expand_as reshape_as resize_as_ is_same_size is_set_to result_type
     _has_compatible_shallow_copy_type unflatten_dense_tensors ctc_loss __deepcopy__ module_load
-    tensor_split _pad_packed_sequence broadcast_tensors atleast_1d atleast_2d atleast_3d
-    new_tensor new""".split()  # noqa: SIM905
+    tensor_split new_tensor new""".split()  # noqa: SIM905
 )
 _RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack")
@@ -33,18 +33,34 @@ _KERNELS = {
 _EXPECTED = "Expected all tensors to be on the same device, but"
 
 
-def result_device(
-    machine: Machine, name: str, args: Any, tensors: list[Tensor], in_backward: bool
-) -> int:
-    """The device of a call's result. Raises where real devices would."""
+def result_devices(
+    machine: Machine, name: str, args: Any, tensors: list[Tensor], places: list[int]
+) -> list[int]:
+    """The device of each result, the last one standing for all that follow.
+
+    Raises where real devices would.
+    """
     __tracebackhide__ = True
-    places = [machine.index_of(tensor) for tensor in tensors]
-    first = places[0]
-    if name == "_pack_padded_sequence" and places[-1] != CPU and len(places) > 1:
+    if name == "_pack_padded_sequence" and len(places) > 1 and places[-1] != CPU:
         where = device_name(places[-1])
-        simulated(f"'lengths' argument should be a 1D CPU int64 tensor, but got 1D {where} Long tensor")
-    if len(set(places)) == 1 or name in _FOLLOW_THE_FIRST or name == "_pack_padded_sequence":
-        return first
+        simulated(
+            f"'lengths' argument should be a 1D CPU int64 tensor, but got 1D {where} Long tensor"
+        )
+    if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
+        return [places[0], CPU]  # the lengths stay on the CPU
+    if min(places) == max(places) or name in _FOLLOW_THE_FIRST:
+        return places[:1]
+    if name.startswith(("_foreach_", "_fused_")) and isinstance(args[0], (list, tuple)):
+        groups = map(
+            tensors_in, zip(*(each for each in args if isinstance(each, (list, tuple)) and each))
+        )
+        return [_common_device(machine, "foreach", args, group) for group in groups]
+    return [_common_device(machine, name, args, tensors)]
+
+
+def _common_device(machine: Machine, name: str, args: Any, tensors: list[Tensor]) -> int:
+    __tracebackhide__ = True
+    places, in_backward = [machine.index_of(each) for each in tensors], running_node() is not None
     if in_backward:  # an unlabelled tensor may be a gradient that the engine made
         places = [max(places) if place == CPU else place for place in places]
     with quiet():
@@ -54,7 +70,9 @@ def result_device(
         counted = [
             (position, place)
             for position, (tensor, place) in enumerate(zip(tensors, places))
-            if place != CPU or name in _JOINS or (writes_first and position == 0)
+            if place != CPU
+            or name in _JOINS
+            or (writes_first and position == 0)
             or not (tensor.dim() == 0 or (name in _RNNS and tensor.dtype == torch.long))
         ]
     if len({place for _, place in counted}) > 1:
@@ -72,8 +90,9 @@ def _indexing(machine: Machine, name: str, args: Any, here: int, in_backward: bo
                 f"({device_name(here)})"
             )
     elif indices and isinstance(args[2], Tensor) and args[2].dim() and not in_backward:
-        if machine.index_of(args[2]) != here:
-            _two_devices([here, machine.index_of(args[2])])
+        source = machine.index_of(args[2])
+        if source != here:
+            _two_devices([here, source])
     return here
 
 
@@ -101,7 +120,10 @@ def _mismatch(machine: Machine, name: str, tensors: list[Tensor], places: dict[i
         )
     elif name.startswith("masked_fill") and 1 in places:
         mask, own = device_name(places[1]), device_name(places.get(0, CPU))
-        simulated(f"expected self and mask to be on the same device, but got mask on {mask} and self on {own}")
+        simulated(
+            f"expected self and mask to be on the same device, but got mask on {mask} and "
+            f"self on {own}"
+        )
     checked = [(argument, places[n]) for n, argument in arguments.items() if n in places]
     for argument, place in checked:
         if place != checked[0][1]:

@@ -12,12 +12,12 @@ from .._torch.autograd import running_node
 from .._torch.patching import BACKWARD_CALLS, Mode
 from .._torch.tensors import quiet, tensors_in
 from .labels import CPU, Machine, device_name, refuse, simulated
-from .mixing import result_device
+from .mixing import result_devices
 
 _parse_to: Any = torch._C._nn._parse_to
+_SAME_ANYWHERE = frozenset(("size", "dim", "numel", "is_complex", "element_size", "__hash__"))
 _PINNED = "_gradclinic_pinned"
 _ONE_RESULT_EACH = ("broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d")
-_LENGTHS_STAY_ON_CPU = ("_pack_padded_sequence", "_pad_packed_sequence")
 
 
 class DeviceMode(Mode):
@@ -46,6 +46,8 @@ class DeviceMode(Mode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             return self._attribute(func, args[0])
+        if name in _SAME_ANYWHERE:
+            return func(*args, **kwargs)
         tensors = tensors_in((*args, *kwargs.values()))
         with quiet():
             if any(tensor.is_cuda for tensor in tensors):
@@ -61,16 +63,19 @@ class DeviceMode(Mode):
             device = torch.utils._device.CURRENT_DEVICE
         if device is not None and (target := machine.parse(device)) is not None:
             return self._make(func, args, kwargs, target, tensors)
-        if device is not None or all(machine.index_of(tensor) == CPU for tensor in tensors):
+        places = [machine.index_of(tensor) for tensor in tensors]
+        if device is not None or max(places, default=CPU) == CPU:
             return func(*args, **kwargs)
-        return self._on_device(name, func, args, kwargs, tensors)
+        return self._on_device(func, args, kwargs, tensors, places)
 
-    def _on_device(self, name: str, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _on_device(
+        self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], places: list[int]
+    ) -> Any:
         __tracebackhide__ = True
-        machine, here = self.machine, self.machine.index_of(tensors[0])
+        machine, name, here = self.machine, getattr(func, "__name__", ""), places[0]
         if name == "__set__":
             if func.__self__ is Tensor.grad and len(tensors) > 1:
-                self._check_gradient(here, machine.index_of(tensors[1]))
+                self._check_gradient(here, places[1])
             return func(*args)
         if name == "__repr__" or (name == "__format__" and args[0].dim()):
             return self._text(args[0], here, kwargs)
@@ -90,23 +95,14 @@ class DeviceMode(Mode):
             refuse("autocast", "Turn it off inside the block.")
         self._check_generator(kwargs, here)
 
-        in_backward = running_node() is not None
-        if name.startswith("_foreach_") and isinstance(args[0], (list, tuple)):
-            lists = [each for each in args if isinstance(each, (list, tuple))]
-            groups = [tensors_in(group) for group in zip(*lists)]
-            places = [result_device(machine, "foreach", args, g, in_backward) for g in groups]
-        elif name in _ONE_RESULT_EACH:
-            places = [machine.index_of(tensor) for tensor in tensors]
-        else:
-            places = [result_device(machine, name, args, tensors, in_backward)]
-            places += [CPU] * (name in _LENGTHS_STAY_ON_CPU)
+        if name not in _ONE_RESULT_EACH:
+            places = result_devices(machine, name, args, tensors, places)
         result = func(*args, **kwargs)
-        given = [machine.holder(tensor) for tensor in tensors]
-        for number, tensor in enumerate(tensors_in((result,))):
-            if not any(machine.holder(tensor) is holder for holder in given):
-                machine.label(tensor, places[min(number, len(places) - 1)])
-            elif name in ("asarray", "as_tensor", "new_tensor"):
-                return machine.move(tensor, places[0])
+        made = [machine.holder(tensor) for tensor in tensors_in((result,))]
+        given = {id(machine.holder(tensor)) for tensor in tensors} if made else ()
+        for number, holder in enumerate(made):
+            if id(holder) not in given:
+                machine.label(holder, places[min(number, len(places) - 1)])
         return result
 
     def _make(self, func: Any, args: Any, kwargs: Any, target: int, tensors: list[Tensor]) -> Any:
@@ -127,10 +123,10 @@ class DeviceMode(Mode):
         if attribute is Tensor.grad or attribute is Tensor._grad:
             gradient = func(tensor)
             return None if gradient is None else machine.label(gradient, machine.index_of(tensor))
-        if attribute is Tensor.device or attribute is Tensor.is_cuda or attribute is Tensor.is_cpu:
-            if (here := machine.index_of(tensor)) != CPU:
-                is_device = attribute is Tensor.device
-                return self._device(here) if is_device else attribute is Tensor.is_cuda
+        is_device = attribute is Tensor.device
+        about_place = is_device or attribute is Tensor.is_cuda or attribute is Tensor.is_cpu
+        if about_place and (here := machine.index_of(tensor)) != CPU:
+            return self._device(here) if is_device else attribute is Tensor.is_cuda
         return func(tensor)
 
     def _device(self, *args: Any, **kwargs: Any) -> torch.device:
@@ -141,7 +137,11 @@ class DeviceMode(Mode):
         if args and isinstance(args[0], Tensor):
             with quiet():
                 on_meta, dtype = args[0].is_meta, args[0].dtype
-            args = ("meta" if on_meta else device_name(self.machine.index_of(args[0])), dtype, *args[1:])
+            args = (
+                "meta" if on_meta else device_name(self.machine.index_of(args[0])),
+                dtype,
+                *args[1:],
+            )
         elif args and type(args[0]) is int:
             args = (f"cuda:{args[0]}", *args[1:])
         if type(kwargs.get("device")) is int:
@@ -156,10 +156,12 @@ class DeviceMode(Mode):
         options = {name: value for name, value in options.items() if value is not None}
         index = self.machine.index_of(tensor) if device is None else self.machine.parse(device)
         if index is None or index == CPU == self.machine.index_of(tensor):
-            return tensor.to(device=device, copy=copy, **options)  # type: ignore[no-any-return]
+            return tensor.to(device=device, copy=copy, **options)
         return self.machine.move(tensor, index, copy=copy, **options)
 
-    def _cuda(self, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
+    def _cuda(
+        self, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any
+    ) -> Tensor:
         index = self.machine.parse("cuda" if device is None else device)
         if index is None or index == CPU:
             simulated("Invalid device, must be cuda device")
@@ -193,7 +195,9 @@ class DeviceMode(Mode):
     def _check_gradient(self, tensor: int, gradient: int) -> None:
         if tensor != gradient and not (gradient == CPU and running_node() is not None):
             kinds = [device_name(index) for index in (gradient, tensor)]
-            kinds = [kind.partition(":")[0] for kind in kinds] if CPU in (tensor, gradient) else kinds
+            kinds = (
+                [kind.partition(":")[0] for kind in kinds] if CPU in (tensor, gradient) else kinds
+            )
             simulated(
                 f"attempting to assign a gradient with device type '{kinds[0]}' to a tensor with "
                 f"device type '{kinds[1]}'. Please ensure that the gradient and the tensor are on "
@@ -211,7 +215,9 @@ class DeviceMode(Mode):
             return result
         inputs = args[1] if isinstance(args[1], (list, tuple)) else [args[1]]
         return tuple(
-            self.machine.claim(gradient, self.machine.index_of(of)) if isinstance(of, Tensor) else gradient
+            self.machine.claim(gradient, self.machine.index_of(of))
+            if isinstance(of, Tensor)
+            else gradient
             for gradient, of in zip(result, inputs)
         )
 

@@ -15,7 +15,7 @@ from .._torch.patching import Patch
 from .._torch.tensors import quiet
 from .labels import CPU, Machine, device_name, refuse
 
-TENSOR_TYPES = [f"{kind}Tensor" for kind in "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()]  # noqa: SIM905
+_KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _MEMORY = ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"]
 _MEMORY += ["memory_stats", "memory_summary", "reset_peak_memory_stats"]
 REFUSED: list[tuple[Any, str, list[str]]] = [
@@ -127,8 +127,16 @@ def _devices(machine: Machine) -> list[Patch]:
         (torch.Tensor, "record_stream", lambda tensor, stream: None),
         (torch.cuda.nccl, "is_available", lambda tensors: False),
         (torch.backends.cudnn, "is_acceptable", lambda tensor: False),
-        (importlib.import_module("torch.nn.parallel._functions"), "_get_stream", lambda _: _Stream()),
-        (torch.utils.checkpoint, "_allowed_determinism_checks_to_fns", checks | {"default": describe_quietly}),
+        (
+            importlib.import_module("torch.nn.parallel._functions"),
+            "_get_stream",
+            lambda _: _Stream(),
+        ),
+        (
+            torch.utils.checkpoint,
+            "_allowed_determinism_checks_to_fns",
+            checks | {"default": describe_quietly},
+        ),
     ]
 
 
@@ -148,7 +156,13 @@ def _files(machine: Machine) -> list[Patch]:
     return [
         (torch.serialization, "location_tag", location_tag),
         (torch.serialization, "default_restore_location", restore_location),
-        (torch.UntypedStorage, "cuda", lambda storage, device=None, *_: restore_location(storage.clone(), "cuda" if device is None else str(torch.device(device)))),
+        (
+            torch.UntypedStorage,
+            "cuda",
+            lambda storage, device=None, *_: restore_location(
+                storage.clone(), "cuda" if device is None else str(torch.device(device))
+            ),
+        ),
     ]
 
 
@@ -158,7 +172,7 @@ def _constructors(machine: Machine) -> list[Patch]:
 
     class TensorType(type):
         def __call__(cls, *args: Any, device: Any = "cuda") -> torch.Tensor:
-            return getattr(torch, cls.__name__)(*args).cuda(device)  # type: ignore[no-any-return]
+            return getattr(torch, cls.__name__)(*args).cuda(device)
 
         def __instancecheck__(cls, thing: Any) -> bool:
             return isinstance(thing, torch.Tensor) and thing.type() == f"torch.cuda.{cls.__name__}"
@@ -177,7 +191,7 @@ def _constructors(machine: Machine) -> list[Patch]:
         return TensorType(name, (), members)
 
     return [
-        *((torch.cuda, name, tensor_type(name)) for name in TENSOR_TYPES),
+        *((torch.cuda, f"{kind}Tensor", tensor_type(f"{kind}Tensor")) for kind in _KINDS),
         (torch, "Generator", GeneratorType("Generator", (), {"__module__": "torch"})),
     ]
 
@@ -189,7 +203,13 @@ def _refusals() -> list[Patch]:
     set_up_autocast = torch.autocast.__init__
 
     @functools.wraps(set_up_autocast)
-    def autocast(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+    def autocast(
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        cache_enabled: Any = None,
+    ) -> None:
         if enabled and device_type == "cuda":
             refuse("autocast", "Turn it off inside the block.")
         set_up_autocast(self, device_type, dtype if enabled else None, enabled, cache_enabled)

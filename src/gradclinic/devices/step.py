@@ -55,11 +55,14 @@ def run_step(model: Any, args: Any, kwargs: Any, word: Callable[[Exception], str
         list(_left_behind(module)),
     )
     shards, keywords = wrapper.scatter(args, kwargs, devices)
-    shards, keywords = shards or ((),), keywords or ({},)
+    if not shards:
+        shards, keywords = ((),), ({},)
     outputs = []
     with _undoing(module, devices):
         replicas = wrapper.replicate(module, devices[: len(shards)]) if devices[1:] else [module]
-        for column, device, replica, shard, named in zip(step.columns, devices, replicas, shards, keywords):
+        for column, device, replica, shard, named in zip(
+            step.columns, devices, replicas, shards, keywords
+        ):
             column.used, column.shard = True, _arguments(module, shard, named)
             try:
                 outputs += parallel_apply([replica], [shard], [named], [device])
@@ -82,7 +85,7 @@ def _wrapper(model: Any) -> Any:
         raise TypeError(f"device_map() needs a module first, but got {type(model).__name__}.")
     if not torch.cuda.is_available() or getattr(model, "device_ids", None) == []:
         raise RuntimeError(
-            "device_map() needs GPUs. Build the model and call it inside `with gradclinic.gpus(2):`."
+            "device_map() needs GPUs. Build and map the model in `with gradclinic.gpus(2):`."
         )
     wrapper = model if isinstance(model, nn.DataParallel) else nn.DataParallel(model)
     for name, tensor in (*wrapper.module.named_parameters(), *wrapper.module.named_buffers()):
@@ -160,8 +163,10 @@ def _left_behind(model: nn.Module) -> Iterator[LeftBehind]:
 
 def _diagnose(path: str, item: Any, model: nn.Module) -> LeftBehind | None:
     if isinstance(item, Tensor):
-        fix = "Keep it in an `nn.ParameterList`." if isinstance(item, nn.Parameter) else (
-            "Register it with `register_buffer`, or move it with `.to(x.device)` where it is used."
+        fix = (
+            "Keep it in an `nn.ParameterList`."
+            if isinstance(item, nn.Parameter)
+            else ("Use `register_buffer`, or move it with `.to(x.device)` where it is used.")
         )
         return LeftBehind(path, str(item.device), f"is a plain tensor attribute. {fix}")
     if isinstance(item, nn.Module):

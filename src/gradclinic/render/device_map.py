@@ -12,7 +12,8 @@ from .tables import size
 
 _CSS = """<style>
 .gc .map { display: grid; gap: 4px 8px; margin: .5em 0; max-width: 62em; font-size: 13px; }
-.gc .map > div { padding: 5px 10px; border-radius: 6px; background: #8882; overflow-wrap: anywhere; }
+.gc .map > div { padding: 5px 10px; border-radius: 6px; background: #8882;
+  overflow-wrap: anywhere; }
 .gc .map > .stage { background: none; font-weight: 700; padding-left: 0; }
 .gc .map > .device { background: #3b82f630; font-weight: 700; text-align: center; }
 .gc .map > .wide { grid-column: 2 / -1; text-align: center; }
@@ -56,7 +57,9 @@ def _html(step: Step) -> str:
     kind, content = _result(step.output, step.error)
     add("4 gather", (f"wide {kind}", content))
     columns = f"grid-template-columns: max-content repeat({len(step.columns)}, minmax(0, 1fr))"
-    fixes = "".join(f"<p>{prose(f'`{item.path}` {item.advice}')}</p>" for item in step.left_behind[:8])
+    fixes = "".join(
+        f"<p>{prose(f'`{item.path}` {item.advice}')}</p>" for item in step.left_behind[:8]
+    )
     advice = style.box("warn", "Replication does not copy these", fixes) if fixes else ""
     grid = f'<div class="map" style="{columns}">{"".join(cells)}</div>'
     return f'{_CSS}<p class="faint">{escape(step.kind)}</p>{grid}{advice}'
@@ -66,7 +69,7 @@ def _state(step: Step, number: int) -> list[str]:
     if not step.columns[number].used:
         return []
     lines = [
-        f"{count} {noun}{'s' * (count != 1)}, {size(nbytes)}"
+        f"{noun}s: {count} tensor{'s' * (count != 1)}, {size(nbytes)}" if count else f"no {noun}s"
         for noun, (count, nbytes) in (("parameter", step.parameters), ("buffer", step.buffers))
     ]
     return [*lines, "(copies)" if number else "(the originals' memory)"]

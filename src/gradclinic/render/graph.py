@@ -17,7 +17,10 @@ from ..tracing.trace import Trace, require_trace
 from . import layout, style
 from .style import Picture, shorten
 
-WHOLE, CROP = 10, 6  # operations: a graph is drawn whole up to the first, else cropped to the second
+WHOLE, CROP = (
+    10,
+    6,
+)  # operations: a graph is drawn whole up to the first, else cropped to the second
 ROWS, LEAVES = 6, 4  # at most, for one operation
 
 
@@ -35,8 +38,15 @@ def draw(output: Tensor, *, trace: Trace | None = None) -> Picture:
 def pictures(graphs: list[tuple[Graph, int | None]]) -> list[Picture]:
     """Draw each graph around the given operation."""
     drawn = layout.to_svg([_dot(graph, _crop(graph, focus or 0)) for graph, focus in graphs])
-    fonts = (re.sub(r'font-family="[^"]*"', f'font-family="{style.MONO}"', svg) for svg in drawn)
-    return [Picture(svg, _summary(graph)) for svg, (graph, _) in zip(fonts, graphs)]
+    return [Picture(_refont(svg), _summary(graph)) for svg, (graph, _) in zip(drawn, graphs)]
+
+
+def _refont(svg: str) -> str:
+    """Graphviz measured Courier, rounding down. Browsers get their own font, a little smaller."""
+    svg = re.sub(r'font-family="[^"]*"', f'font-family="{style.MONO}"', svg)
+    return re.sub(
+        r'font-size="([\d.]+)"', lambda size: f'font-size="{float(size[1]) * 0.92:.2f}"', svg
+    )
 
 
 def _summary(graph: Graph) -> str:
@@ -62,7 +72,8 @@ def _crop(graph: Graph, focus: int) -> set[int]:
         nearest = min(distances, key=lambda n: (distances[n], graph.ops[n].order))
         distance = distances.pop(nearest)
         shown.add(nearest)
-        inputs = operations.intersection(graph.ops[nearest].inputs)
+        # DataParallel's broadcast is next to every layer, and would crowd out the real neighbours.
+        inputs = {n for n in operations & {*graph.ops[nearest].inputs} if len(users[n]) <= LEAVES}
         for step, neighbours in ((1.0, users[nearest]), (1.4, inputs)):
             for number in set(neighbours) - shown:
                 distances.setdefault(number, distance + step)
@@ -104,15 +115,17 @@ def _dot(graph: Graph, shown: set[int]) -> str:
         last.next_functions = [(cards[n], 0) for n in sorted(needed)]
 
     dot, output = _torchviz(last, graph.output_shape)
-    boxes.append((output, {"label": _label(f"output {graph.output_shape}"), "fillcolor": style.OUTPUT}))
+    boxes.append(
+        (output, {"label": _label(f"output {graph.output_shape}"), "fillcolor": style.OUTPUT})
+    )
     names = {str(id(node)): f"n{number}" for number, (node, _) in enumerate(boxes)}
     dot.body[:] = [re.sub(r"\d{6,}", lambda m: names.get(m[0], m[0]), line) for line in dot.body]
     for node, look in boxes:
         dot.node(names[str(id(node))], **look)
     _add_writers(dot, {names[str(id(cards[n]))]: graph.ops[n] for n in cards})
     dot.graph_attr = {"ranksep": ".2", "nodesep": ".2", "pad": ".15", "bgcolor": style.PAPER}
-    dot.graph_attr |= {"label": _LEGEND, "fontname": "Courier", "fontsize": "8.5"}
-    dot.node_attr |= {"fontname": "Courier", "fontsize": "9", "color": style.FAINT}
+    dot.graph_attr |= {"label": _LEGEND, "fontname": "Courier", "fontsize": "9"}
+    dot.node_attr |= {"fontname": "Courier", "fontsize": "10", "color": style.FAINT}
     dot.node_attr |= {"margin": ".06,.03", "penwidth": ".6"}
     dot.edge_attr |= {"color": style.FAINT, "arrowsize": ".55"}
     return str(dot.source)
@@ -164,6 +177,8 @@ def _card(op: Op) -> dict[str, str]:
     rows = [_row(shorten(op.name, 40), style.OPERATION, bold=True)]
     if op.site and op.site.file:
         rows.append(_row(_where(op.site), style.OPERATION, style.FAINT))
+    if op.site and op.site.replica:
+        rows.append(_row(op.site.replica, style.OPERATION, style.FAINT))
     listed = sorted(op.kept, key=lambda kept: not kept.spoiled)
     for kept in listed[:ROWS]:
         name = f"{shorten(kept.slot, 24)} {'' if kept.shape is None else kept.shape}"

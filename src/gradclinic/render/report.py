@@ -10,7 +10,12 @@ from .style import escape, prose
 
 def conflict_html(conflict: Conflict) -> str:
     rows = [
-        (f"<b>{escape(label)}</b>", escape(place), source and f"<code>{escape(source)}</code>", escape(owner))
+        (
+            f"<b>{escape(label)}</b>",
+            escape(place),
+            source and f"<code>{escape(source)}</code>",
+            escape(owner),
+        )
         for label, place, source, owner in report.rows(report.sites(conflict))
     ]
     body = f"{style.table((), rows)}<p>{prose(report.remedy(conflict))}</p>"
@@ -25,3 +30,8 @@ def error_text(error: BaseException) -> str:
 
 def error_html(text: str) -> str:
     return f"<pre>{escape(text)}</pre>"
+
+
+def lines_html(text: str) -> str:
+    """Text whose lines must not wrap: a report, or code."""
+    return f'<pre class="lines">{escape(text)}</pre>'

@@ -21,7 +21,9 @@ CSS = f"""<style>
 .gc code, .gc pre {{ font: 12.5px/1.45 {MONO} !important; color: inherit !important; }}
 .gc code {{ background: #8882 !important; padding: 1px 4px; border-radius: 3px; border: 0; }}
 .gc pre {{ background: #8881 !important; margin: .4em 0 !important; padding: 7px 10px !important;
-  border-radius: 4px; white-space: pre-wrap; overflow-wrap: anywhere; }}
+  border-radius: 4px; white-space: pre-wrap; overflow-wrap: anywhere;
+  word-break: normal !important; }}
+.gc pre.lines {{ white-space: pre; overflow-x: auto; }}
 .gc table {{ border-collapse: collapse; margin: .4em 0 !important; font-size: 13px !important;
   color: inherit !important; table-layout: auto !important; }}
 .gc tr {{ background: none !important; }}

@@ -36,7 +36,10 @@ def timeline(trace: Trace) -> Picture:
     for event in findings.log:
         if event.kind == "save" and event.save and event.lane not in lanes:
             events = [other for other in findings.log if other.lane == event.lane]
-            lanes[event.lane] = Lane(report.subject(event.save), str(tuple(event.save.shape)), events)
+            lanes[event.lane] = Lane(
+                report.subject(event.save), str(tuple(event.save.shape)), events
+            )
+    lanes = {key: lane for key, lane in lanes.items() if lane.detail != "()"} or lanes  # numbers
     if not lanes:
         raise ValueError(
             "This trace saw no tensor saved for backward. Run the forward pass inside the "
@@ -117,7 +120,9 @@ def _picture(lanes: list[Lane], note: str, description: str) -> Picture:
         kinds = {e.kind for n, e in row.events if row.site and _is_key(lanes[n], e)}
         if kinds:
             fill = style.SAVED if kinds == {"save"} else style.SPOILED
-            parts.append(f'<rect y="{top}" width="100%" height="{ROW}" fill="{fill}" opacity=".45"/>')
+            parts.append(
+                f'<rect y="{top}" width="100%" height="{ROW}" fill="{fill}" opacity=".45"/>'
+            )
         parts.append(f'<path d="M0 {top}H{width}" stroke="{style.OPERATION}"/>')
         ink = style.FAINT if lanes[0].save is not None and not kinds else style.INK
         parts.append(_text(14, top + 20, source, 13, ink, f"{_CODE} {_BOLD if kinds else ''}"))

@@ -3,6 +3,7 @@
 import ast
 
 from .records import BUFFER_SYNC, Conflict, Keeping, Write
+from .sites import COMPILED
 
 _REFILLS = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "resize_")
 _WHY_SILENT = {
@@ -21,7 +22,7 @@ def quoted(name: str | None, otherwise: str) -> str:
 def advice(conflict: Conflict, only_shares_a_counter: bool) -> str:
     if conflict._save.keeping is Keeping.GRADIENT:
         return "Never write into an incoming gradient. Return a new tensor, or `clone()` it first."
-    if conflict.written.file is None or conflict.written.op == "CompiledFunction.apply":
+    if conflict.written.file is None or conflict.written.op == COMPILED:
         return _unseen(conflict._write)
     if only_shares_a_counter:
         return _shared_counter(conflict)

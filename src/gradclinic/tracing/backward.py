@@ -147,7 +147,9 @@ class Backward:
             record.conflicts += (conflict,)
         return conflict
 
-    def _culprits(self, stale: Stale, roots: list[Node]) -> Iterator[tuple[NodeRecord | None, Slot]]:
+    def _culprits(
+        self, stale: Stale, roots: list[Node]
+    ) -> Iterator[tuple[NodeRecord | None, Slot]]:
         def matches(slot: Slot) -> bool:
             now = slot.counter.alias._version if slot.counter else None
             return (tuple(slot.save.shape), now, slot.save.version) == stale

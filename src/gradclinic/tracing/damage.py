@@ -82,8 +82,9 @@ class Damage:
             recorder.nodes.settle(verify=True)
             counters = recorder.ledger.counters_on(tensor, version)
             memory = recorder.ledger.memory_of(storage_of(tensor))
-            exposure = Exposure(memory, [c for c in counters if c.version == version], [])
-            late.append(PendingWrite(tensor, tensor, version, "call", exposure))
+            if spoiled := [counter for counter in counters if counter.version == version]:
+                exposure = Exposure(memory, spoiled, [])
+                late.append(PendingWrite(tensor, tensor, version, "call", exposure))
         return late
 
     def after(self, pending: list[PendingWrite], site: Site) -> None:
@@ -107,9 +108,7 @@ class Damage:
         if self._strict and stop:
             self._stop(*stop)
 
-    def blame_own_slots(
-        self, slots: list[Slot], pending: list[PendingWrite], site: Site
-    ) -> None:
+    def blame_own_slots(self, slots: list[Slot], pending: list[PendingWrite], site: Site) -> None:
         """A call such as `x.mul_(x)` overwrites what it has just saved."""
         for slot in slots:
             counter = slot.counter
@@ -134,7 +133,9 @@ class Damage:
         elif version == pending.version:
             version = None
         name, is_parameter = self.namer.name(tensor, site) if named else (None, False)
-        event = recorder.findings.event("write", site, place_of(base_of(tensor)), version, name=name)
+        event = recorder.findings.event(
+            "write", site, place_of(base_of(tensor)), version, name=name
+        )
         if not named:
             return Write(site, event=event)
         layout = layout_of(pending.part) if storage_of(pending.part) else None

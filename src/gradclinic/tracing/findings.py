@@ -66,7 +66,9 @@ class Findings:
                 for conflicts in (self.conflicts, self.unannounced):
                     conflicts[:] = [grown if each is known else each for each in conflicts]
                 self._known[key] = grown
-            return self._known[key] if silent else self.describe(slot, write, backward, False, version)
+            return (
+                self._known[key] if silent else self.describe(slot, write, backward, False, version)
+            )
         conflict = self._known[key] = self.describe(slot, write, backward, silent, version)
         if silent:
             self.conflicts.append(conflict)

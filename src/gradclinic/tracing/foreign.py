@@ -17,7 +17,7 @@ from .._torch.tensors import quiet, storage_of
 from . import lines
 from .memory import Region
 from .names import stack
-from .sites import USER, Site, origins
+from .sites import USER, Site, origins, unseen
 
 WATCHED = 32  # regions
 WINDOWS, WINDOW = 8, 4096  # a larger region is sampled in this many windows of this many bytes
@@ -96,6 +96,6 @@ class ForeignWatch:
                 sample.last = now
                 with quiet():
                     if region.differs():
-                        self._on_change(region, Site(*(ran or (None, None)), "write"))
+                        self._on_change(region, Site(*ran, "write") if ran else unseen())
         if not self._samples:
             self.pause()

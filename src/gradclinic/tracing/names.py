@@ -56,7 +56,8 @@ class Namer:
         ]
         if not matches:
             return None, isinstance(tensor, nn.Parameter)
-        is_leaf = any(value.is_leaf and value.requires_grad for *_, value in matches)
+        bases = (base_of(value) for *_, value in matches)  # asking a view could rebuild its node
+        is_leaf = any(base.is_leaf and base.requires_grad for base in bases)
         return min(matches)[3], is_leaf
 
     def all_names(self) -> dict[Any, str]:

@@ -53,7 +53,7 @@ class Nodes:
         self._key = object()
 
     def record_of(self, node: Node) -> NodeRecord | None:
-        return node.metadata.get(self._key)  # type: ignore[no-any-return]
+        return node.metadata.get(self._key)
 
     def may_have_saved(self, storages: list[UntypedStorage | None]) -> bool:
         """Whether a node that is not yet adopted has saved memory in one of `storages`."""
@@ -87,7 +87,9 @@ class Nodes:
         if call is None or threading.get_ident() == self.thread:
             return self._adopt([*noted, *roots], self.calls, call, verify)
         # Each thread numbers its own nodes, so the notes say nothing about this one's.
-        return self._adopt(noted, self.calls, None, verify) + self._adopt([*roots], [], call, verify)
+        return self._adopt(noted, self.calls, None, verify) + self._adopt(
+            [*roots], [], call, verify
+        )
 
     def trim(self, limit: int) -> None:
         """Keep the notes bounded. Just after backward most are of dead nodes, so it is cheap."""

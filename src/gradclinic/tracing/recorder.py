@@ -138,7 +138,7 @@ class Recorder(Mode):
         return result
 
     def _call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run a call that may write, or that runs under hooks, a checkpoint or a custom Function."""
+        """Run a call that may write, or that involves hooks, a checkpoint or a custom Function."""
         __tracebackhide__ = True
         targets: list[Tensor] = []
         pending: list[PendingWrite] = []
@@ -182,7 +182,9 @@ class Recorder(Mode):
                 if versions_of(inputs) != versions:
                     bumped = [(t, v) for t, v in zip(inputs, versions) if version_of(t) != v]
                     # Asking a written view for its grad_fn could rebuild it, so ask its base.
-                    outputs = [base_of(t) for t, _ in bumped] + [t for t in outputs if t._base is None]
+                    outputs = [base_of(t) for t, _ in bumped] + [
+                        t for t in outputs if t._base is None
+                    ]
                     if not targets:
                         with self.lock:
                             pending = self.damage.unannounced(bumped)

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 from .._torch.tensors import Layout
 from .sites import Site, unseen
 
-
 BUFFER_SYNC = "_broadcast_coalesced"  # the call with which DDP copies rank 0's buffers
 Route = Literal["call", "inplace flag", "out", "data alias", "data swap", "outside torch"]
 Lane = tuple[int, int, int] | None  # stands for a version counter: see `place_of`

@@ -23,9 +23,9 @@ _REFUSALS = (
     ),
     (
         r"function that returns multiple views",
-        "A tensor from `chunk`, `split`, `unbind` or a loop over rows was written in place, on this "
-        "line or before it. The pieces are views made by one node, whose history autograd cannot "
-        "rewrite for one piece alone.",
+        "A tensor from `chunk`, `split`, `unbind` or a loop over rows was written in place, on "
+        "this line or earlier. The pieces are views made by one node, whose history autograd "
+        "cannot rewrite for one piece alone.",
         "Use the out-of-place form (`piece = piece.clamp(...)`), or `clone()` the piece first.",
     ),
     (

@@ -45,8 +45,6 @@ def operation(site: Site) -> str:
     plain = op.replace("_", "")
     if plain and (site.module_type or "").lower().startswith(plain):
         return str(site.module_type)
-    if op == "CompiledFunction":
-        return "a compiled graph"
     return _OPERATORS.get(plain, plain) if op.startswith("__") else op or "an operation"
 
 

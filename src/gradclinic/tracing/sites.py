@@ -1,5 +1,6 @@
 """Where in the user's program a torch call came from."""
 
+import functools
 import linecache
 import os
 import sys
@@ -7,12 +8,13 @@ import sysconfig
 import threading
 import weakref
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-HIDDEN, LIBRARY, USER = range(3)
+HIDDEN, LIBRARY, USER, GENERATED = range(4)
+COMPILED = "a compiled graph"  # the op of every call made inside one
 
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -57,12 +59,14 @@ class _Origins(dict[str, int]):
 
     def __missing__(self, file: str) -> int:
         installed = file.partition("-packages" + os.sep)[2]
-        if file.startswith((_PACKAGE, _TORCH, "<frozen", "<eval_with_key")):
+        if any(mark in file for mark in ("<eval_with_key", "torchinductor_", "_aot_autograd")):
+            origin = GENERATED
+        elif file.startswith((_PACKAGE, _TORCH, "<frozen")):
             origin = HIDDEN
         elif installed:
             origin = HIDDEN if installed.startswith(_LAUNCHERS) else LIBRARY
         else:
-            origin = HIDDEN if file.startswith(_STDLIB) or "torchinductor_" in file else USER
+            origin = HIDDEN if file.startswith(_STDLIB) else USER
         self[file] = origin
         return origin
 
@@ -94,7 +98,10 @@ class Locator:
                 inner = inner or frame
             elif users is None and (origin := origins[code.co_filename]):
                 place = code.co_filename, frame.f_lineno
-                nearest = nearest or place
+                if origin != GENERATED:
+                    nearest = nearest or place
+                elif entry := _entry_to_compiled_code(frame):  # the lines in between are not real
+                    return self.locate(COMPILED, entry)
                 if origin == USER:
                     users = place
             frame = frame.f_back
@@ -113,13 +120,18 @@ class Locator:
     def _path(self, module: nn.Module, model: nn.Module) -> str:
         known = self._paths.get(id(module))
         if known is None or known[0]() is not module or known[1] != id(model):
-            paths = self._paths
-            self.models[id(model)] = model
+            paths, self.models[id(model)] = self._paths, model
             for path, each in (("", module), *model.named_modules()):
-                forget = weakref.ref(each, lambda _, key=id(each): paths.pop(key, None))  # type: ignore[misc]
-                paths[id(each)] = forget, id(model), path
+                forget = functools.partial(paths.pop, id(each))  # the reference is pop's default
+                paths[id(each)] = weakref.ref(each, forget), id(model), path
             known = paths[id(module)]
         return known[2]
+
+
+def _entry_to_compiled_code(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame
 
 
 def _replica(frame: FrameType | None) -> str:
@@ -130,9 +142,15 @@ def _replica(frame: FrameType | None) -> str:
     return "a replica"
 
 
+def ipython_shell() -> Any:
+    """The running IPython, if any. This never imports it."""
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
+
 def file_label(file: str) -> str:
     """The file's name, or `In[n]` if it holds a notebook cell."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = ipython_shell()
     if shell is not None and ("ipykernel_" in file or file.startswith("<ipython-input")):
         text = "".join(linecache.getlines(file)).strip()
         history = shell.history_manager

@@ -11,7 +11,7 @@ from .._torch.patching import installed
 from .names import stack
 from .recorder import Recorder
 from .records import Conflict
-from .sites import USER, origins
+from .sites import USER, ipython_shell, origins
 
 
 class Trace:
@@ -67,10 +67,13 @@ class Trace:
     def _announce(self) -> None:
         fresh = self._recorder.findings.unannounced
         while fresh:
-            self._on_silent(fresh.pop(0))
+            report = "A saved tensor changed before backward read it; see the trace's conflicts."
+            with self._recorder.bookkeeping():
+                report = str(fresh.pop(0))
+            self._on_silent(report)
 
-    def _on_silent(self, conflict: Conflict) -> None:
-        _warn(str(conflict))
+    def _on_silent(self, report: str) -> None:
+        _warn(report)
 
 
 def trace(*, strict: bool = False) -> Trace:
@@ -102,7 +105,6 @@ def _warn(text: str) -> None:
 
 def _print_notes_in_old_ipython(error: BaseException) -> None:
     """IPython 7, which Colab has, leaves an exception's notes out of its traceback."""
-    ipython = sys.modules.get("IPython")
-    if ipython and ipython.version_info < (8, 15) and ipython.get_ipython():
+    if ipython_shell() and sys.modules["IPython"].version_info < (8, 15):
         print(*getattr(error, "__notes__", ()), sep="\n\n", file=sys.stderr)
         vars(error)["_gradclinic_printed"] = True

@@ -31,7 +31,7 @@ def leaf(*shape: int) -> Tensor:
 
 def tensor_from(result: Any) -> Tensor:
     require(isinstance(result, Tensor), f"It should return a tensor, not {type(result).__name__}.")
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def backward_from(result: Any, *leaves: Tensor) -> Results:

@@ -45,5 +45,7 @@ def mystery_5(function: Any) -> Results:
 def mystery_6(function: Any) -> Results:
     with gpus(2, virtual=True):
         layer = nn.Linear(4, 2).cuda()
-        output = function(layer, torch.randn(6, 4).cuda(), torch.rand(2).cuda() + torch.arange(2).cuda())
+        output = function(
+            layer, torch.randn(6, 4).cuda(), torch.rand(2).cuda() + torch.arange(2).cuda()
+        )
         return backward_from(output, *layer.parameters())

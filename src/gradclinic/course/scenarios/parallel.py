@@ -25,7 +25,7 @@ class _Pair(nn.Module):
             time.sleep(0.03)  # so that the first replica finishes last
         elif self.fails:
             raise KeyError("on purpose")
-        return self.layer(a, b)  # type: ignore[no-any-return]
+        return self.layer(a, b)
 
 
 @scenario
@@ -34,17 +34,19 @@ def threaded_apply(function: Any) -> Results:
         model = _Pair().cuda()
         shards = scatter((torch.randn(5, 3), torch.randn(5, 2)), [0, 1])
 
-        def run() -> Any:
-            outputs = function(replicate(model, [0, 1]), shards)
+        def run(replicas: Any) -> Any:
+            outputs = function(replicas, shards)
             listed = isinstance(outputs, (list, tuple)) and len(outputs) == 2
             require(listed, "It should return a list with one output for each replica.")
             return outputs
 
-        results = backward_from(gather(list(map(tensor_from, run())), 0), *model.parameters())
+        replicas = replicate(model, [0, 1])
+        gathered = gather(list(map(tensor_from, run(replicas))), 0)
+        results = backward_from(gathered, *model.parameters())
         own = model.threads - {threading.current_thread()}
         require(len(own) == 2, "Each replica should run in a thread of its own.")
         with torch.no_grad():
-            recorded = any(output.requires_grad for output in run())
+            recorded = any(output.requires_grad for output in run(replicas))
         require(not recorded, "Under `no_grad`, the replicas still record a graph.")
         model.fails, raised = True, False
         try:
@@ -107,7 +109,9 @@ def move_model(function: Any) -> Results:
 def own_counters(function: Any) -> Results:
     x = leaf(6)
     pieces = function(x * 2, [2, 4])
-    require(isinstance(pieces, (list, tuple)) and len(pieces) == 2, "Return one piece for each size.")
+    require(
+        isinstance(pieces, (list, tuple)) and len(pieces) == 2, "Return one piece for each size."
+    )
     first, second = map(tensor_from, pieces)
     squares = first.square()
     second += 1
@@ -121,7 +125,7 @@ class _Synced(nn.Sequential):
         require(self.training and self[1].training, "Keep the model in training mode.")
         for buffer in self.buffers():
             buffer.copy_(buffer.clone())
-        return super().forward(x)  # type: ignore[no-any-return]
+        return super().forward(x)
 
 
 @scenario

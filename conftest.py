@@ -1,0 +1,18 @@
+"""`--gpu`: the run that a GPU runner makes."""
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="need CUDA, and add the GPU tests")
+    parser.addoption("--update-samples", action="store_true", help="rewrite tests/samples")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError(f"--gpu needs CUDA, and torch {torch.__version__} finds none.")
+        if config.option.markexpr == "not (browser or committed or gpu or install)":
+            config.option.markexpr = "not (browser or committed or install)"

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def sample(request):
+    """Compares a text with its file in tests/samples."""
+
+    def compare(name, text):
+        path = Path(__file__).parent / "samples" / name
+        if request.config.getoption("--update-samples"):
+            path.write_text(text, encoding="utf-8")
+        assert text == path.read_text(encoding="utf-8")
+
+    return compare

@@ -1,0 +1,151 @@
+import _thread
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from behaviours import outcomes, reloaded
+from support import ROOT, attempt, torch_state
+from torch import nn
+
+import gradclinic
+from gradclinic.devices import runtime
+
+
+@pytest.fixture
+def two():
+    with gradclinic.gpus(2, virtual=True) as block:
+        yield block
+
+
+def test_behaves_as_a_real_gpu_did(two):
+    assert outcomes() == (ROOT / "tests/samples/real_gpu.txt").read_text()
+
+
+def test_a_mismatch_is_marked_as_an_imitation(two):
+    with pytest.raises(RuntimeError, match=r"cuda:0 and cuda:1! \[simulated"):
+        torch.ones(2).cuda() + torch.ones(2).to("cuda:1")
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        torch.ones(2).cuda(2)
+
+
+def test_the_current_and_default_device(two):
+    with torch.cuda.device(1):
+        assert torch.ones(1).cuda().device.index == 1
+    with torch.device("cuda:1"):
+        assert nn.Linear(1, 1).weight.device.index == 1
+    assert torch.ones(1, device="cuda").device.index == 0
+    assert reloaded(torch.ones(1).cuda(1), map_location={"cuda:1": "cuda:0"}).device.index == 0
+
+
+def test_hooks_and_custom_functions_find_gradients_on_their_device(two):
+    seen = []
+
+    class Spy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: seen.append(grad.device.index) or grad)
+
+    y = Spy.apply(torch.ones(2, device="cuda:1", requires_grad=True) * 2) * 3
+    y.register_hook(lambda grad: seen.append(grad.device.index))
+    y.sum().backward()
+    assert seen == [1, 1]
+
+
+def test_the_users_threads_see_the_devices():
+    with ThreadPoolExecutor(1) as older:
+        older.submit(int).result()
+        with gradclinic.gpus(2, virtual=True):
+            x, seen = torch.ones(1).cuda(1), []
+            thread = threading.Thread(target=lambda: seen.append((x + 1).device.index))
+            thread.start(), thread.join()
+            assert seen == [older.submit(lambda: (x + 1).device.index).result()] == [1]
+        assert older.submit(lambda: (x + 1).is_cpu).result()
+
+
+def test_each_object_keeps_its_own_labels():
+    first, second = gradclinic.gpus(2, virtual=True), gradclinic.gpus(2, virtual=True)
+    with first:
+        x = torch.ones(1).cuda(1)
+    with second:
+        assert x.is_cpu
+    with first, first:
+        assert x.device.index == 1
+    with first, pytest.raises(RuntimeError, match="inside another"), second:
+        pass
+    assert x.is_cpu
+
+
+def scripted(x: torch.Tensor):
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: torch.autocast("cuda"), "autocast"),
+        (lambda: torch.autocast("cpu")(torch.sin)(torch.ones(1).cuda()), "autocast"),
+        (lambda: torch.Generator("cuda"), "Generator"),
+        (lambda: torch.Generator(device=torch.device("cuda:1")), "Generator"),
+        (lambda: torch.cuda.Stream(), "Stream"),
+        (lambda: torch.cuda.Event(), "Event"),
+        (lambda: torch.cuda.max_memory_allocated(), "max_memory_allocated"),
+        (lambda: torch.compile(torch.sin), "torch.compile"),
+        (lambda: torch.jit.script(scripted)(torch.ones(1).cuda()), "TorchScript"),
+        (lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), "DistributedDataParallel"),
+    ],
+)
+def test_what_it_cannot_imitate_is_refused_by_name(two, call, name):
+    error = attempt(call)[1]
+    assert isinstance(error, NotImplementedError) and name in str(error)
+
+
+def test_the_manual_lists_every_refusal():
+    manual = (ROOT / "docs/virtual-gpus.md").read_text(encoding="utf-8")
+    names = [name for *_, names in runtime.REFUSED for name in names if name[0] != "_"]
+    assert all(name in manual for name in names + [what for *_, what in runtime.REFUSED_METHODS])
+
+
+class Misbehaves(nn.Module):
+    def forward(self, x, how):
+        if how is KeyboardInterrupt:
+            _thread.interrupt_main()
+            for _ in range(3000):
+                time.sleep(0.01)
+                x = x + 1
+        raise how
+
+
+@pytest.mark.parametrize("how", [ValueError, KeyboardInterrupt])
+def test_any_exit_restores_torch(how):
+    before, threads = torch_state(), set(threading.enumerate())
+    with pytest.raises(how), gradclinic.gpus(2, virtual=True), gradclinic.trace():
+        nn.DataParallel(Misbehaves())(torch.ones(2), how)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(2)
+    assert torch_state() == before and set(threading.enumerate()) <= threads
+
+
+def test_it_says_once_which_kind_is_in_use(capsys):
+    many = gradclinic.gpus(64)
+    for _ in range(2):
+        with many:
+            assert torch.cuda.device_count() == 64
+    assert (
+        many.virtual and capsys.readouterr().err == "Using 64 virtual GPUs, imitated on the CPU.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "message"),
+    [
+        (0, {}, "from 1 to 64"),
+        ("2", {}, "an integer"),
+        (True, {}, "an integer"),
+        (64, {"virtual": False}, "asks for 64 real GPUs"),
+        (2, {"virtual": False, "legacy_broadcast": True}, "needs virtual"),
+    ],
+)
+def test_bad_arguments(count, options, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        gradclinic.gpus(count, **options)

@@ -1,0 +1,100 @@
+import subprocess
+import sys
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from support import IN_PLACE, NOTEBOOKS
+
+from gradclinic import cli, lab
+from gradclinic.course import torchrun
+
+START = "import sys, torch\ny = torch.ones(2, requires_grad=True).exp()\n"
+SILENT, LOUD = "y.data.zero_()\ny.sum().backward()\n", "y += 1\ny.sum().backward()\n"
+
+
+def run(folder, body, *arguments, options=()):
+    (folder / "train.py").write_text(START + body)
+    command = [sys.executable, "-m", "gradclinic", "run", *options, str(folder / "train.py")]
+    return subprocess.run([*command, *arguments], capture_output=True, text=True)
+
+
+def test_a_script_runs_as_python_would(tmp_path):
+    (tmp_path / "neighbour.py").write_text("value = 7")
+    body = "import neighbour\nprint(__name__, neighbour.value, sys.argv[1:])\n"
+    done = run(tmp_path, body, "--strict", "--", "-h")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == "__main__ 7 ['--strict', '--', '-h']\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (SILENT, 3),
+        (SILENT + "sys.exit(7)", 7),
+        (LOUD, 1),
+        ("y += 1\ntry: y.sum().backward()\nexcept RuntimeError: pass", 0),
+    ],
+)
+def test_one_report_and_the_exit_status(tmp_path, body, status):
+    done = run(tmp_path, body)
+    assert done.returncode == status and done.stdout == ""
+    assert done.stderr.count("written  train.py:3") == 1 and "runpy" not in done.stderr
+
+
+def test_strict(tmp_path):
+    done = run(tmp_path, "y += 1\nprint('after')", options=["--strict"])
+    assert done.returncode == 1 and "stopped at this write" in done.stderr and not done.stdout
+
+
+def test_a_missing_script(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["run", "missing.py"])
+    assert "missing.py" in capsys.readouterr().err
+
+
+def test_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(START + SILENT)
+    with pytest.raises(RuntimeError, match=r"gradclinic \(rank \d\):\nSilently wrong"):
+        torchrun("-m", "gradclinic", "run", tmp_path / "train.py")
+
+
+def test_lab_never_overwrites(tmp_path):
+    folder = tmp_path / "a folder" / "course"
+    assert lab.copy_course(folder) == []
+    (folder / NOTEBOOKS[1].name).write_text("mine")
+    (folder / NOTEBOOKS[2].name).unlink()
+    assert lab.copy_course(folder) == [NOTEBOOKS[1].name]
+    assert (folder / NOTEBOOKS[1].name).read_text() == "mine"
+    assert sorted(path.name for path in folder.iterdir()) == [path.name for path in NOTEBOOKS]
+
+
+def test_lab_on_a_file_is_a_clear_error(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit):
+        cli.main(["lab", str(tmp_path / "file")])
+    assert "cannot open the course" in capsys.readouterr().err
+
+
+@pytest.fixture
+def shell():
+    shell = InteractiveShell.instance()
+    shell.run_cell("%load_ext gradclinic\n" + START, store_history=True)
+    yield shell
+    InteractiveShell.clear_instance()
+
+
+@pytest.mark.parametrize("body", [LOUD, SILENT])
+def test_the_magic_shows_report_timeline_and_graph(shell, body):
+    number = shell.execution_count
+    with capture_output() as captured:
+        result = shell.run_cell("%%trace\ny = y.exp()\n" + body, store_history=True)
+    page = captured.outputs[0].data["text/html"]
+    assert f"In[{number}]:3" in page and page.count("<img") == 2
+    assert (IN_PLACE in str(result.error_in_exec)) == (body == LOUD)
+
+
+def test_the_magic_keeps_the_cells_names_and_value(shell):
+    with capture_output() as captured:
+        assert shell.run_cell("%%trace\nanswer = 41\nanswer + 1").result == 42
+    assert shell.user_ns["answer"] == 41 and "No backward" in captured.outputs[0].data["text/html"]

@@ -1,0 +1,54 @@
+import pytest
+import torch
+from torch import nn
+
+from gradclinic import device_map, gpus
+
+
+class Careless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.lstm = nn.Linear(2, 2), nn.LSTM(2, 2)
+        self.mask, self.layers = torch.ones(2).cuda(), [nn.Linear(2, 2).cuda()]
+        self.method, self.closure, self.harmless = self.forward, lambda x: self.head(x), torch.relu
+
+    def forward(self, x):
+        return self.head(x) * self.mask
+
+
+def test_shards_idle_devices_and_the_gather():
+    with gpus(4, virtual=True):
+        lines = repr(device_map(nn.Linear(2, 3).cuda(), torch.ones(5, 2))).splitlines()
+    assert lines[4:] == [
+        "cuda:2: `input` (1, 2) on cuda:2 -> (1, 3) on cuda:2",
+        "cuda:3: idle",
+        "gathered: (5, 3) on cuda:0",
+    ]
+
+
+def test_it_marks_what_is_left_behind_and_shows_the_replicas_error():
+    with gpus(2, virtual=True):
+        text = repr(device_map(nn.DataParallel(Careless().cuda()), x=torch.ones(4, 2)))
+    left = [line.split("`")[1] for line in text.splitlines() if line.startswith("left behind")]
+    assert left == ["mask", "layers[0]", "method", "closure"]
+    assert all(word in text for word in ("register_buffer", "ModuleList", "same device"))
+
+
+def test_it_changes_neither_buffers_nor_the_random_state():
+    with gpus(2, virtual=True):
+        model, x = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()).cuda(), torch.randn(8, 2)
+        state = torch.get_rng_state()
+        device_map(model, x)
+        assert not model[0].running_mean.any() and model[0].num_batches_tracked == 0
+        assert torch.equal(state, torch.get_rng_state())
+
+
+def test_bad_input():
+    with gpus(2, virtual=True):
+        with pytest.raises(RuntimeError, match="weight is on cpu"):
+            device_map(nn.Linear(1, 1), torch.ones(2, 1))
+        with pytest.raises(TypeError, match="needs a module"):
+            device_map(torch.sin)
+    if not torch.cuda.is_available():
+        with pytest.raises(RuntimeError, match=r"gradclinic.gpus\(2\)"):
+            device_map(nn.Linear(1, 1))

@@ -1,0 +1,81 @@
+"""What several test files need."""
+
+import contextlib
+import json
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import gradclinic
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+IN_PLACE = "modified by an inplace operation"
+
+
+def cells(path, kind=None):
+    notebook = json.loads(path.read_text(encoding="utf-8"))
+    return ["".join(c["source"]) for c in notebook["cells"] if kind in (None, c["cell_type"])]
+
+
+def corpus(*kinds):
+    return [path for kind in kinds for path in sorted((ROOT / "tests/corpus" / kind).glob("*.py"))]
+
+
+def leaf(*shape):
+    return torch.randn(shape or (3,), requires_grad=True)
+
+
+def attempt(function, context=None):
+    """The function's result and its error, one of which is None."""
+    try:
+        with warnings.catch_warnings(action="ignore"), context or contextlib.nullcontext():
+            return function(), None
+    except Exception as error:
+        return None, error
+
+
+def late_trace(**options):
+    """A trace whose log is full, so that it reads nodes only when it must."""
+    with gradclinic.trace(**options) as trace:
+        for _ in range(60):
+            torch.ones(1, requires_grad=True).exp()
+    return trace
+
+
+def traced(function, trace=None):
+    trace = trace or late_trace()
+    result, error = attempt(function, trace)
+    assert trace._recorder.fault is None, trace._recorder.fault
+    return trace, result, error
+
+
+def names_marks(conflict):
+    """Whether the conflict's lines are those marked `# <- saved` and `# <- written`."""
+    return "<- saved" in conflict.saved.source and "<- written" in conflict.written.source
+
+
+def torch_state():
+    """Everything that gradclinic patches, by identity."""
+    import torch._dynamo
+    import torch.utils.checkpoint
+
+    functions = sys.modules["torch.nn.parallel._functions"]
+    owners = [torch, torch._C, torch.cuda, torch.accelerator, torch.autograd, torch.serialization]
+    owners += [torch.Tensor, torch.UntypedStorage, torch.autocast, torch.distributed, functions]
+    owners += [torch.autograd.Function, torch.autograd.function._SingleLevelFunction]
+    owners += [torch.utils.checkpoint, torch.cuda.Stream, torch._C.ScriptFunction, torch.cuda.nccl]
+    owners += [torch.nn.MultiheadAttention, torch.nn.parallel.DistributedDataParallel]
+    owners += [sys.modules["torch.nn.parallel.parallel_apply"], functions.ReduceAddCoalesced]
+    owners += [threading.Thread, ThreadPoolExecutor]
+    state = {
+        (repr(owner), name): id(value)
+        for owner in owners
+        for name, value in vars(owner).items()
+        if not isinstance(value, (type(sys), bool, int, list, type(None)))
+    }
+    return state | {"modes": torch._C._len_torch_function_stack(), "settrace": sys.gettrace()}
