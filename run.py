@@ -28,11 +28,10 @@ def works(*command, quiet=False):
         return False
 
 
-def pip(*arguments, quiet=False):
-    return works(PYTHON, "-m", "pip", "install", *arguments, quiet=quiet)
+def install_torch(python=PYTHON):
+    def pip(*arguments, quiet=False):
+        return works(python, "-m", "pip", "install", *arguments, quiet=quiet)
 
-
-def install_torch():
     if sys.platform == "darwin":
         return pip(TORCH)
     if works("nvidia-smi", "-L", quiet=True):  # PyPI's build has CUDA on Linux only
@@ -54,7 +53,7 @@ def set_up(extras):
         if not works(sys.executable, "-m", "venv", VENV):
             sys.exit("Could not make .venv. On Debian or Ubuntu, install python3-venv first.")
     installing.touch()
-    if not (install_torch() and pip("-e", f".[{extras}]")):
+    if not (install_torch() and works(PYTHON, "-m", "pip", "install", "-e", f".[{extras}]")):
         sys.exit("The install failed; pip's reason is above. Run the command again to retry.")
     installed.write_text(wanted)
     installing.unlink()

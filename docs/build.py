@@ -1,0 +1,58 @@
+"""Runs the notebooks, and builds them and the manual into build/site."""
+
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from sphinx.cmd.build import build_main
+
+ROOT = Path(__file__).resolve().parents[1]
+SOURCE, SITE = ROOT / "build" / "site-source", ROOT / "build" / "site"
+WIDGET = "application/vnd.jupyter.widget-view+json"
+LOCAL_FOLDER = re.compile(
+    r"""(?:[A-Z]:)?[\\/][^\s"'<>&]*[\\/](site-packages|tmp\w+|ipykernel_\d+)"""
+)
+
+
+def executed(path):
+    """The notebook with its outputs, less the widgets: their static form is what a site can show."""
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=600, store_widget_state=False).execute(
+        cwd=tempfile.gettempdir()
+    )
+    for cell in notebook.cells:
+        for output in cell.get("outputs", ()):
+            data = output.get("data", {})
+            data.pop(WIDGET, None)
+            if "text" in output:
+                output["text"] = LOCAL_FOLDER.sub(r"\1", output["text"])
+            elif "text/html" in data and "<img" not in data["text/html"]:
+                data["text/html"] = LOCAL_FOLDER.sub(r"\1", data["text/html"])
+    return notebook
+
+
+def main(sphinx_options):
+    for folder in (SOURCE, SITE):
+        shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(ROOT / "docs", SOURCE)
+    for page in SOURCE.glob("*.md"):
+        text = page.read_text(encoding="utf-8").replace("../notebooks/", "notebooks/")
+        page.write_text(text, encoding="utf-8")
+    (SOURCE / "notebooks").mkdir()
+    for path in sorted((ROOT / "notebooks").glob("*.ipynb")):
+        print(f"Running {path.name}", flush=True)
+        nbformat.write(executed(path), SOURCE / "notebooks" / path.name)
+    status = build_main(
+        ["-q", "-W", "-d", str(SOURCE / ".doctrees"), str(SOURCE), str(SITE), *sphinx_options]
+    )
+    if status == 0:
+        print(f"Open {SITE / 'index.html'}")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

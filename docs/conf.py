@@ -1,0 +1,13 @@
+"""Sphinx's settings. docs/build.py has run the notebooks already."""
+
+project = html_title = "gradclinic"
+extensions = ["myst_nb"]
+exclude_patterns = [".doctrees"]
+html_theme = "furo"
+html_show_copyright = html_copy_source = False
+html_static_path, html_css_files = ["site.css"], ["site.css"]
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+nb_execution_mode = "off"
+nb_merge_streams = True
+suppress_warnings = ["misc.highlighting_failure"]  # cell magics are not Python

@@ -1,0 +1,20 @@
+# conda env create -f environment.yml && conda activate gradclinic && gradclinic lab notebooks
+name: gradclinic
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13
+  - numpy
+  - matplotlib-base
+  - jupyterlab>=4
+  - ipywidgets>=8
+  - graphviz
+  - python-graphviz
+  - setuptools
+  - psutil
+  - pip
+  - pip:
+      - torchviz
+      - -e .[test]
