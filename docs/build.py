@@ -19,7 +19,7 @@ LOCAL_FOLDER = re.compile(
 
 
 def executed(path):
-    """The notebook with its outputs, less the widgets: their static form is what a site can show."""
+    """The notebook with its outputs, less the widgets: a site shows their static form."""
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=600, store_widget_state=False).execute(
         cwd=tempfile.gettempdir()

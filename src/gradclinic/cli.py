@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
             lab.error(f"cannot open the course in {options.folder}: {error}")
     if not options.script:
         run.error("name the script to run")
-    if not Path(options.script[0]).exists():
+    if not Path(options.script[0]).is_file():
         run.error(f"cannot open {options.script[0]!r}: no such file")
     from .script import run_script
 

@@ -1,11 +1,10 @@
 """`gradclinic run`: a script, unedited, under a trace."""
 
 import os
-import runpy
 import sys
 import threading
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 from .tracing.sites import HIDDEN, origins
 from .tracing.trace import Trace
@@ -31,7 +30,7 @@ def run_script(argv: list[str], strict: bool) -> int:
     trace, status, shown = _ScriptTrace(strict), 0, ""
     with trace:
         try:
-            runpy.run_path(script, run_name="__main__")
+            _execute_as_main(script)
         except SystemExit as leaving:
             status = _status(leaving.code)
         except BaseException as error:
@@ -46,6 +45,13 @@ def run_script(argv: list[str], strict: bool) -> int:
         if not conflict.silent and str(conflict) not in shown:  # the script caught that error
             _say(str(conflict))
     return status or (SILENT_CONFLICT if any(c.silent for c in trace.conflicts) else 0)
+
+
+def _execute_as_main(script: str) -> None:
+    """Unlike `runpy`, this leaves `sys.argv[0]` as typed, and `__main__` in place for atexit."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = script
+    exec(compile(Path(script).read_bytes(), script, "exec"), vars(main))
 
 
 def _status(code: object) -> int:

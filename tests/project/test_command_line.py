@@ -39,7 +39,7 @@ def test_a_script_runs_as_python_would(tmp_path):
 def test_one_report_and_the_exit_status(tmp_path, body, status):
     done = run(tmp_path, body)
     assert done.returncode == status and done.stdout == ""
-    assert done.stderr.count("written  train.py:3") == 1 and "runpy" not in done.stderr
+    assert done.stderr.count("written  train.py:3") == 1 and "script.py" not in done.stderr
 
 
 def test_strict(tmp_path):

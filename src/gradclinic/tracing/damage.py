@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch.autograd import hides_its_slots
 from .._torch.tensors import base_of, layout_of, place_of, storage_of, version_of
 from . import writes
 from .memory import Exposure, Region, Slot
 from .names import Namer, running_optimizer
-from .nodes import node_of
+from .nodes import Call, Versioned, node_of
 from .records import BUFFER_SYNC, FOREIGN_WRITE, UNSEEN_WRITE, Keeping, Route, Write
 from .report import describe
 from .sites import Site
@@ -59,7 +60,7 @@ class Damage:
         return pending
 
     def _saves_what_it_writes(self, tensor: Tensor, inputs: list[Tensor]) -> bool:
-        """Whether the node that this write makes needs a look now: see `blame_own_slots`."""
+        """Whether the node that this write makes needs a look now: see `_blame_own_slots`."""
         if not torch.is_grad_enabled() or not any(each.requires_grad for each in inputs):
             return False
         base = base_of(tensor)
@@ -75,7 +76,7 @@ class Damage:
         exposure = self._recorder.ledger.swap(tensor, new)
         return [PendingWrite(tensor, tensor.detach(), version_of(tensor), "data swap", exposure)]
 
-    def unannounced(self, bumped: list[tuple[Tensor, int | None]]) -> list[PendingWrite]:
+    def unannounced(self, bumped: Versioned) -> list[PendingWrite]:
         """Writes that only their counters gave away. It is too late to compare values."""
         recorder, late = self._recorder, []
         for tensor, version in bumped:
@@ -86,6 +87,18 @@ class Damage:
                 exposure = Exposure(memory, spoiled, [])
                 late.append(PendingWrite(tensor, tensor, version, "call", exposure))
         return late
+
+    def after_call(
+        self, call: Call, pending: list[PendingWrite], inputs: Versioned, outputs: list[Tensor]
+    ) -> None:
+        start, end, site = call
+        self.after(pending, site)
+        if end != start:
+            nodes, roots = self._recorder.nodes, list(map(node_of, outputs))
+            slots = nodes.settle(roots, call, verify=True)
+            for node in set(filter(hides_its_slots, roots)):
+                slots += nodes.guess_slots(node, site, inputs)
+            self._blame_own_slots(slots, pending, site)
 
     def after(self, pending: list[PendingWrite], site: Site) -> None:
         recorder, stop = self._recorder, None
@@ -108,7 +121,7 @@ class Damage:
         if self._strict and stop:
             self._stop(*stop)
 
-    def blame_own_slots(self, slots: list[Slot], pending: list[PendingWrite], site: Site) -> None:
+    def _blame_own_slots(self, slots: list[Slot], pending: list[PendingWrite], site: Site) -> None:
         """A call such as `x.mul_(x)` overwrites what it has just saved."""
         for slot in slots:
             counter = slot.counter

@@ -24,10 +24,14 @@ WINDOWS, WINDOW = 8, 4096  # a larger region is sampled in this many windows of 
 
 
 def any_reachable_from_outside(tensors: list[Tensor]) -> bool:
-    """Torch marks a storage as not resizable once it is shared with NumPy or a buffer."""
+    """Torch marks a storage as not resizable once it is shared with NumPy or a buffer.
+
+    It does so for a DataLoader worker's batches too, which are in shared memory and left out.
+    """
     for tensor in tensors:
         try:
-            if not tensor.untyped_storage().resizable() and storage_of(tensor) is not None:
+            storage = tensor.untyped_storage()
+            if not (storage.resizable() or storage_of(tensor) is None or storage.is_shared()):
                 return True
         except RuntimeError:  # it has no storage
             continue

@@ -70,6 +70,7 @@ class HookWatch:
             for tensor in tensors_in(frame.f_locals["args"]) if frame else ():
                 slot = self._recorder.track(tensor, _save(tensor, site, Keeping.POSSIBLE))
                 checkpoint.slots[id(tensor)] = slot
+                self._will_read(checkpoint, tensor, site)
         return self._checkpoints[pack]
 
     def note_call(
@@ -88,11 +89,14 @@ class HookWatch:
             if serial in aliased:  # a view or a write: whoever uses the result does the reading
                 made.discard(serial)
             elif serial not in checkpoint.made:
-                key = serial, layout_of(tensor)
-                if key not in checkpoint.slots:
-                    save = _save(tensor, self._recorder.locator.locate(op), Keeping.RECOMPUTED)
-                    checkpoint.slots[key] = self._recorder.track(tensor, save)
+                self._will_read(checkpoint, tensor, self._recorder.locator.locate(op))
         checkpoint.made |= made
+
+    def _will_read(self, checkpoint: Checkpoint, tensor: Tensor, site: Site) -> None:
+        serial = _serial(tensor)
+        if serial is not None and (key := (serial, layout_of(tensor))) not in checkpoint.slots:
+            save = _save(tensor, site, Keeping.RECOMPUTED)
+            checkpoint.slots[key] = self._recorder.track(tensor, save)
 
     def spy(
         self, hooks: tuple[Any, Any], op: str, unused: list[Tensor], checkpoint: Checkpoint | None

@@ -21,6 +21,7 @@ from .records import Conflict, Keeping, Save
 from .sites import Site, unseen
 
 Call = tuple[int, int, Site]  # the range of sequence numbers that a call's nodes got
+Versioned = list[tuple[Tensor, int | None]]  # tensors, with their versions before a call
 
 
 class NodeRecord:
@@ -126,6 +127,17 @@ class Nodes:
             if not record.slots:
                 node.register_prehook(record)
             record.slots += slots
+
+    def guess_slots(self, node: Node, site: Site, inputs: Versioned) -> list[Slot]:
+        """Any argument may be saved, as it was or as it is now. Only an error will tell."""
+        slots = []
+        for position, (tensor, before) in enumerate(inputs):
+            for version in {version_of(tensor), before} if position else {version_of(tensor)}:
+                name = "input" if position else "result"
+                save = Save(site, name, Keeping.POSSIBLE, tensor.shape, version)
+                slots.append(self._track(tensor, save))
+        self.attach(node, slots)
+        return slots
 
     def _slots(self, node: Node, site: Site, inner: bool, verify: bool) -> list[Slot]:
         slots = []

@@ -37,7 +37,6 @@ _ATTRIBUTES = frozenset(("__get__", "__set__"))
 _EXPORTS = frozenset(("numpy", "__array__", "__dlpack__"))
 _SPECIAL = _ATTRIBUTES | _EXPORTS | {"backward", "grad", "register_hook"}
 _DATA = Tensor.data
-Versioned = list[tuple[Tensor, int | None]]  # tensors, with their versions before a call
 NOTES_AFTER_BACKWARD, NOTES_AT_MOST = 1_000, 100_000  # calls
 
 
@@ -191,7 +190,7 @@ class Recorder(Mode):
                 if pending:
                     with self.lock:
                         call = start, end, self.locator.locate(name)
-                        self._wrote(call, pending, list(zip(inputs, versions)), outputs)
+                        self.damage.after_call(call, pending, list(zip(inputs, versions)), outputs)
                 elif end != start:
                     self._note((start, end, self.locator.locate(name)), inputs, outputs)
         except StrictStop:
@@ -216,18 +215,6 @@ class Recorder(Mode):
             with self.lock:
                 nodes.trim(NOTES_AT_MOST)
 
-    def _wrote(
-        self, call: Call, pending: list[PendingWrite], inputs: Versioned, outputs: list[Tensor]
-    ) -> None:
-        start, end, site = call
-        self.damage.after(pending, site)
-        if end != start:
-            roots = list(map(node_of, outputs))
-            slots = self.nodes.settle(roots, call, verify=True)
-            for node in set(filter(autograd.hides_its_slots, roots)):
-                slots += self._guess_slots(node, site, inputs)
-            self.damage.blame_own_slots(slots, pending, site)
-
     def _exported(self, tensor: Tensor) -> None:
         with self.bookkeeping():
             self.backward.note_use([tensor])
@@ -235,17 +222,6 @@ class Recorder(Mode):
             memory = self.ledger.memory_of(storage_of(tensor))
             for region in memory.intact_regions() if memory else ():
                 self.foreign.watch(region)
-
-    def _guess_slots(self, node: Node, site: Site, inputs: Versioned) -> list[Slot]:
-        """Any argument may be saved, as it was or as it is now. Only an error will tell."""
-        slots = []
-        for position, (tensor, before) in enumerate(inputs):
-            for version in {version_of(tensor), before} if position else {version_of(tensor)}:
-                name = "input" if position else "result"
-                save = Save(site, name, Keeping.POSSIBLE, tensor.shape, version)
-                slots.append(self.track(tensor, save))
-        self.nodes.attach(node, slots)
-        return slots
 
     def around_apply(self, run: Callable[[], Any], function: type, args: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
