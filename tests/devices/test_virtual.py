@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -118,6 +119,7 @@ class Misbehaves(nn.Module):
 
 @pytest.mark.parametrize("how", [ValueError, KeyboardInterrupt])
 def test_any_exit_restores_torch(how):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     before, threads = torch_state(), set(threading.enumerate())
     with pytest.raises(how), gradclinic.gpus(2, virtual=True), gradclinic.trace():
         nn.DataParallel(Misbehaves())(torch.ones(2), how)

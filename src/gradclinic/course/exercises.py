@@ -99,4 +99,6 @@ def _code_of(thing: Any) -> Any:
     code = getattr(getattr(thing, "__func__", thing), "__code__", thing)
     if not isinstance(code, CodeType):
         return None
+    if "__firstlineno__" in code.co_names:  # from Python 3.13, a class body holds its line number
+        return [_code_of(each) for each in code.co_consts if isinstance(each, CodeType)]
     return code.co_code, code.co_names, [_code_of(each) or each for each in code.co_consts]
