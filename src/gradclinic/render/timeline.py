@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from ..tracing import report
-from ..tracing.findings import LOG_LIMIT
 from ..tracing.records import Conflict, Event
 from ..tracing.sites import Site
 from ..tracing.trace import Trace, require_trace
@@ -51,7 +50,7 @@ def timeline(trace: Trace) -> Picture:
     if len(lanes) > LANES:
         notes.append(f"{LANES} of {len(lanes)} counters are shown.")
     if not findings.logging:
-        notes.append(f"Only the first {LOG_LIMIT} events were kept.")
+        notes.append("Only the start of the run was kept.")
     return _picture(shown, " ".join(notes), "Timeline with no conflict.")
 
 

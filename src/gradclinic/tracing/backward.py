@@ -72,7 +72,7 @@ class Backward:
                     self._stale.append((record, slot))  # a conflict only if autograd then raises
                 elif region and (region.changed_by or region.exposed or region.swap):
                     troubled.append(slot)
-                elif recorder.findings.logging:
+                elif recorder.findings.logging_reads:
                     recorder.findings.read(slot, self.site)
             if troubled:
                 self._examine(record, troubled)

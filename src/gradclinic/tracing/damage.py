@@ -40,32 +40,32 @@ class Damage:
         self, targets: list[Tensor], route: Route, index: Any, inputs: list[Tensor]
     ) -> list[PendingWrite]:
         """Look at what is at stake in writing `targets`. Usually nothing is."""
-        recorder, pending = self._recorder, []
+        recorder, ledger, pending = self._recorder, self._recorder.ledger, []
         with recorder.lock:
             storages = [storage_of(tensor) for tensor in targets]
             if recorder.nodes.may_have_saved(storages):
                 recorder.nodes.settle()
             for tensor, storage in zip(targets, storages):
                 part, rest, version = tensor, ..., version_of(tensor)
-                if recorder.ledger.memory_of(storage):
+                if ledger.slots and ledger.memory_of(storage):
                     if index is not ...:
                         part, rest = writes.narrowed(tensor, index)
                 elif not (
-                    recorder.ledger.counters_on(tensor, version)
-                    or self._saves_what_it_writes(tensor, inputs)
+                    (ledger.slots and ledger.own_counter(tensor, version))
+                    or self._saves_what_it_writes(tensor, storage, inputs)
                 ):
                     continue
-                exposure = recorder.ledger.expose(tensor, part, rest)
+                exposure = ledger.expose(tensor, part, rest)
                 pending.append(PendingWrite(tensor, part, version, route, exposure))
         return pending
 
-    def _saves_what_it_writes(self, tensor: Tensor, inputs: list[Tensor]) -> bool:
+    def _saves_what_it_writes(self, tensor: Tensor, storage: Any, inputs: list[Tensor]) -> bool:
         """Whether the node that this write makes needs a look now: see `_blame_own_slots`."""
         if not torch.is_grad_enabled() or not any(each.requires_grad for each in inputs):
             return False
-        base = base_of(tensor)
-        aliased = sum(storage_of(each) is storage_of(tensor) for each in inputs) > 1
-        return aliased or base is not tensor or self._recorder.findings.logging
+        if self._recorder.findings.logging or tensor._base is not None:
+            return True
+        return len(inputs) > 1 and list(map(id, map(storage_of, inputs))).count(id(storage)) > 1
 
     def before_swap(self, tensor: Tensor, new: Any) -> list[PendingWrite]:
         if not isinstance(new, Tensor) or storage_of(tensor) is None or storage_of(new) is None:

@@ -12,7 +12,7 @@ from .records import Conflict, Event, Save, Write
 from .sites import Site
 
 HISTORY = 64  # events remembered for each storage that is saved
-LOG_LIMIT = 48  # events; a conflict keeps its own, however late it comes
+LOG_LIMIT = 24  # events, and as many reads again; a conflict keeps its own, however late
 
 
 class Findings:
@@ -43,9 +43,14 @@ class Findings:
 
     def read(self, slot: Slot, backward: Site) -> None:
         if slot.event:
-            version = slot.save.version
-            event = self.event("read", backward, slot.event.lane, version, save=slot.save)
+            event = self.event("read", backward, slot.event.lane, slot.save.version, save=slot.save)
+            if not self.logging and self.logging_reads and slot.event in self.log:
+                self.log.append(event)
             self.keep(event, slot.memory)
+
+    @property
+    def logging_reads(self) -> bool:
+        return len(self.log) < 2 * LOG_LIMIT
 
     def knows(self, slot: Slot, write: Write) -> bool:
         """Whether this silent conflict would add nothing, which spares comparing its values."""

@@ -216,9 +216,13 @@ class Ledger:
     def is_data_alias(self, tensor: Tensor) -> bool:
         return id(base_of(tensor)) in self._data_aliases
 
+    def own_counter(self, tensor: Tensor, version: int | None) -> Counter | None:
+        """Found without the storage, which a sparse tensor lacks and `.data = other` replaces."""
+        return self._counters.get((id(base_of(tensor)), version))
+
     def counters_on(self, tensor: Tensor, version: int | None) -> list[Counter]:
         """The unmoved counters that may be the one that `tensor` had at `version`."""
-        own = self._counters.get((id(base_of(tensor)), version))
+        own = self.own_counter(tensor, version)
         memory = None if self.is_data_alias(tensor) else self.memory_of(storage_of(tensor))
         counters = []
         for counter in {*_alive(memory.counters if memory else ()), *([own] if own else [])}:

@@ -143,8 +143,10 @@ class Nodes:
         slots = []
         for name, tensor in autograd.saved_tensors(node):
             if tensor is not None:
-                stale = autograd.expected_version(node, name, tensor) if verify else None
-                version = version_of(tensor) if stale is None else stale
+                version = version_of(tensor)
+                if verify and version:
+                    stale = autograd.expected_version(node, name, tensor)
+                    version = version if stale is None else stale
                 unused = autograd.saved_but_unused(node, name)
                 keeping = Keeping.UNUSED if unused else Keeping.CHECKED
                 save = Save(site, name, keeping, tensor.shape, version, inner)
