@@ -44,7 +44,7 @@ def trace_cell(line: str, cell: str) -> Any:
 def _report(observer: Observer) -> str:
     conflicts = observer.conflicts
     if not conflicts:
-        text = "No conflict: no saved tensor was written before backward read it."
+        text = "No conflict: the trace saw no write to anything that backward read."
         if not observer.backward_passes:
             return style.box("", "No backward pass ran in this cell, so nothing was checked.")
         return style.box("good", text)

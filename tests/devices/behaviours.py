@@ -1,4 +1,4 @@
-"""Expressions whose outcome on a real GPU is recorded in tests/samples/real_gpu.txt."""
+"""Expressions that must have the same outcome on a virtual GPU as on a real one."""
 
 import copy
 import io
@@ -123,10 +123,10 @@ def describe(value):
     return repr(value)
 
 
-def outcomes():
+def outcomes(expressions=EXPRESSIONS):
     """One entry for each expression: its result's type and place, or its error."""
     entries = []
-    for expression in EXPRESSIONS:
+    for expression in expressions:
         result, error = attempt(lambda expression=expression: eval(expression, dict(NAMES)))
         text = f"{type(error).__name__}: {error}" if error else describe(result)
         entries.append(

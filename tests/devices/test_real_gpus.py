@@ -6,7 +6,7 @@ import runpy
 import pytest
 import torch
 from behaviours import outcomes
-from support import attempt, corpus, names_marks, traced
+from support import ROOT, attempt, corpus, names_marks, traced
 from test_data_parallel import Branches, inputs_for, step
 
 import gradclinic
@@ -16,7 +16,14 @@ TWO = torch.cuda.device_count() > 1
 
 
 def test_the_recorded_behaviour_is_this_gpus(sample):
-    sample("real_gpu.txt", outcomes())
+    recorded = (ROOT / "tests/samples/real_gpu.txt").read_text()
+    sample("real_gpu.txt", outcomes(recorded.splitlines()[::2]))
+
+
+def test_every_expression_agrees():
+    real = outcomes()
+    with gradclinic.gpus(2, virtual=True):
+        assert outcomes() == real
 
 
 @pytest.mark.parametrize("devices", [[0, 0], [0, 0, 0, 0]] + [[0, 1]] * TWO, ids=str)

@@ -21,7 +21,26 @@ def two():
 
 
 def test_behaves_as_a_real_gpu_did(two):
-    assert outcomes() == (ROOT / "tests/samples/real_gpu.txt").read_text()
+    recorded = (ROOT / "tests/samples/real_gpu.txt").read_text()
+    assert outcomes(recorded.splitlines()[::2]) == recorded
+
+
+def test_a_list_of_tensors_is_read_onto_the_cpu(two):
+    assert torch.tensor([torch.ones(()).cuda(), torch.ones(()).cuda(1)]).is_cpu
+
+
+def test_seeding_stays_away_from_the_driver(two, monkeypatch):
+    monkeypatch.setattr(torch.cuda.random, "_lazy_call", lambda *args, **kwargs: 1 / 0)
+    torch.manual_seed(1)
+    assert torch.initial_seed() == 1
+
+
+def test_files_and_pinned_memory(two):
+    assert reloaded(torch.ones(1), map_location="cuda:1").device.index == 1
+    assert (
+        reloaded(torch.ones(1), map_location=lambda storage, _: storage.cuda(1)).device.index == 1
+    )
+    assert next(iter(torch.utils.data.DataLoader(torch.ones(4), 2, pin_memory=True))).is_pinned()
 
 
 def test_a_mismatch_is_marked_as_an_imitation(two):

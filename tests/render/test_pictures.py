@@ -143,6 +143,13 @@ def test_the_timeline_of_a_safe_write():
     ]
 
 
+def test_building_a_model_does_not_fill_the_timelines_log():
+    with gradclinic.trace() as trace:
+        layers = [nn.Linear(3, 3) for _ in range(40)]
+        layers[0](leaf()).sum().backward()
+    assert "Linear's weight" in words(timeline(trace))
+
+
 def test_saved_counts_each_storage_once_and_no_parameter():
     net = nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 2))
     table = saved(net(torch.randn(4, 5)))

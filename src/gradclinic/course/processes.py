@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -44,9 +45,17 @@ def torchrun(*command: str | os.PathLike[str], processes: int = 2, timeout: floa
     if status is None:
         raise TimeoutError(f"torchrun was stopped after {timeout} s.\n{log[-2000:]}")
     if status != 0:
-        own = [line for line in log.splitlines() if line.startswith("[rank")]
-        first = [line for line in own if line.split(":")[0] == own[0].split(":")[0]]
-        raise RuntimeError("A rank failed.\n" + ("\n".join(first[-40:]) or log[:4000]))
+        raise RuntimeError(f"A rank failed.\n{_first_traceback(log) or log[:4000]}")
+
+
+def _first_traceback(log: str) -> str:
+    """One rank's traceback, less the frames inside libraries."""
+    rank = re.search(r"^\[rank\d+\]: ", log, re.MULTILINE)
+    if rank is None:
+        return ""
+    lines = [line for line in log.splitlines(keepends=True) if line.startswith(rank[0])]
+    text = "".join(line.removeprefix(rank[0]) for line in lines)
+    return rank[0] + re.sub(r'  File ".*-packages.*\n(    .*\n)*', "", text).rstrip()
 
 
 def _wait(launcher: "psutil.Popen", timeout: float) -> int | None:

@@ -48,6 +48,8 @@ def result_devices(
         )
     if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
         return [places[0], CPU]  # the lengths stay on the CPU
+    if name in ("tensor", "as_tensor", "asarray") and args and not isinstance(args[0], Tensor):
+        return [CPU]  # a list of tensors is read as a list of numbers
     if min(places) == max(places) or name in _FOLLOW_THE_FIRST:
         return places[:1]
     if name.startswith(("_foreach_", "_fused_")) and isinstance(args[0], (list, tuple)):
@@ -104,7 +106,8 @@ def _two_devices(places: list[int]) -> NoReturn:
 
 def _mismatch(machine: Machine, name: str, tensors: list[Tensor], places: dict[int, int]) -> None:
     __tracebackhide__ = True
-    kernel, arguments = _KERNELS.get(name, ("", {}))
+    without_bias = name == "linear" and len(tensors) == 2
+    kernel, arguments = _KERNELS.get("mm" if without_bias else name, ("", {}))
     if name in _JOINS:
         kernel, arguments = "CUDA_cat", dict.fromkeys(places, "tensors")
     elif name.startswith("conv") and places.get(0) != places.get(1):

@@ -105,6 +105,9 @@ def _devices(machine: Machine) -> list[Patch]:
         "get_device_properties": lambda device=None: properties,
         "is_current_stream_capturing": lambda: False,
         # There is one random generator, the CPU's.
+        "manual_seed": lambda seed: None,
+        "manual_seed_all": lambda seed: None,
+        "seed_all": lambda: None,
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     }

@@ -63,8 +63,10 @@ class Damage:
         """Whether the node that this write makes needs a look now: see `_blame_own_slots`."""
         if not torch.is_grad_enabled() or not any(each.requires_grad for each in inputs):
             return False
-        if self._recorder.findings.logging or tensor._base is not None:
+        if tensor._base is not None:
             return True
+        if self._recorder.findings.logging and not isinstance(tensor, torch.nn.Parameter):
+            return True  # for the timeline, which a model's initialisation would fill
         return len(inputs) > 1 and list(map(id, map(storage_of, inputs))).count(id(storage)) > 1
 
     def before_swap(self, tensor: Tensor, new: Any) -> list[PendingWrite]:

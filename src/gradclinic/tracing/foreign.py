@@ -12,13 +12,15 @@ from collections.abc import Callable
 from types import FrameType
 
 from torch import Tensor
+from torch.nn import Parameter
 
-from .._torch.tensors import quiet, storage_of
+from .._torch.tensors import base_of, quiet, storage_of
 from . import lines
 from .memory import Region
 from .names import stack
 from .sites import USER, Site, origins, unseen
 
+LARGE_WEIGHT = 2**20  # bytes
 WATCHED = 32  # regions
 WINDOWS, WINDOW = 8, 4096  # a larger region is sampled in this many windows of this many bytes
 
@@ -26,15 +28,18 @@ WINDOWS, WINDOW = 8, 4096  # a larger region is sampled in this many windows of 
 def any_reachable_from_outside(tensors: list[Tensor]) -> bool:
     """Torch marks a storage as not resizable once it is shared with NumPy or a buffer.
 
-    It does so for a DataLoader worker's batches too, which are in shared memory and left out.
+    It does so too for a DataLoader worker's batches and for weights loaded from a mapped file.
+    Those are left out, since checksumming them would double the time of a step.
     """
     for tensor in tensors:
         try:
             storage = tensor.untyped_storage()
-            if not (storage.resizable() or storage_of(tensor) is None or storage.is_shared()):
-                return True
-        except RuntimeError:  # it has no storage
+        except RuntimeError:  # it has none
             continue
+        if storage.resizable() or storage_of(tensor) is None or storage.is_shared():
+            continue
+        if storage.nbytes() <= LARGE_WEIGHT or not isinstance(base_of(tensor), Parameter):
+            return True
     return False
 
 

@@ -73,7 +73,7 @@ class Trace:
             self._on_silent(report)
 
     def _on_silent(self, report: str) -> None:
-        _warn(report)
+        _warn(f"\n{report}\n")
 
 
 def trace(*, strict: bool = False) -> Trace:
