@@ -177,6 +177,24 @@ def kept_in_a_dict_by_a_function_bound_early():
 
 
 @case(SILENT)
+def kept_on_ctx_as_an_array():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.array = x.detach().numpy()
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * torch.from_numpy(2 * ctx.array)
+
+    x = leaf() * 1
+    y = Square.apply(x)  # <- saved
+    x.zero_()  # <- written
+    y.sum().backward()
+
+
+@case(SILENT)
 def offloaded_to_the_cpu():
     with torch.autograd.graph.save_on_cpu():
         y = leaf().exp()  # <- saved

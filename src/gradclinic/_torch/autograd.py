@@ -15,6 +15,7 @@ Node = Any  # torch makes a class for each kind of node, with attributes that no
 
 _C: Any = torch._C
 next_sequence_number: Callable[[], int] = getattr(_C._autograd, "_get_sequence_nr", int)
+AS_ARRAY = " (an array)"
 _RAW = "_raw_saved_"
 _STALE = re.compile(
     r"modified by an inplace operation: \[\S+ \[([\d, ]*)\]\]"
@@ -86,12 +87,14 @@ def saved_tensors(node: Node) -> list[tuple[str, Tensor | None]]:
 
 
 def context_tensors(node: Node) -> list[tuple[str, Tensor]]:
-    """Tensors that a custom Function keeps as plain attributes of `ctx`."""
-    return [
-        (f"ctx.{name}", tensor)
-        for name, value in vars(node).items()
-        for tensor in tensors_in(value.values() if isinstance(value, dict) else (value,))
-    ]
+    """Tensors that a custom Function keeps as plain attributes of `ctx`, or as NumPy views."""
+    found = []
+    for name, value in vars(node).items():
+        kept = tensors_in(value.values() if isinstance(value, dict) else (value,))
+        found += [(f"ctx.{name}", tensor) for tensor in kept]
+        if hasattr(value, "__array_interface__") and isinstance(getattr(value, "base", 0), Tensor):
+            found.append((f"ctx.{name}{AS_ARRAY}", value.base))
+    return found
 
 
 def _unpack_error(node: Node, slot: str) -> RuntimeError | None:

@@ -84,7 +84,8 @@ class Backward:
             return  # reading ctx.saved_tensors is about to raise
         users_own = function is not None and not function.__module__.startswith("torch.")
         for slot in slots:
-            if users_own and slot.save.keeping is not Keeping.RECOMPUTED:
+            visible = not slot.save.slot.endswith(autograd.AS_ARRAY)  # its use is a torch call
+            if users_own and visible and slot.save.keeping is not Keeping.RECOMPUTED:
                 self.suspects.append((node, record, slot))  # it may want only the shape
             elif autograd.will_use(node, slot.save.slot):
                 self.read_unchecked(slot, record)
