@@ -32,6 +32,13 @@ def test_it_opens_on_the_first_notebook_and_a_switch_changes_the_picture(course)
     assert picture.get_attribute("src") != before and picture.evaluate("i => i.naturalWidth") > 100
     assert "y = y + 1" in panel.inner_text() and not errors(course)
 
+    course.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    lab.wait_until_idle(course)
+    lab.run_all(course)
+    panel.get_by_text("✕ Fails").wait_for()
+    panel.get_by_role("button", name="False").click()
+    panel.get_by_text("✓ Passes").wait_for()
+
 
 def test_a_learner_who_errs_interrupts_and_repeats(course):
     lab.open_notebook(course, "07_case_stranded_template.ipynb")
