@@ -8,7 +8,7 @@ import torch
 import torch.utils._device
 from torch import Tensor
 
-from .._torch.autograd import running_node
+from .._torch.autograd import custom_function, running_node
 from .._torch.patching import BACKWARD_CALLS, Mode
 from .._torch.tensors import quiet, tensors_in
 from .labels import CPU, Machine, device_name, refuse, simulated
@@ -78,7 +78,7 @@ class DeviceMode(Mode):
                 self._check_gradient(here, places[1])
             return func(*args)
         if name == "__repr__" or (name == "__format__" and args[0].dim()):
-            return self._text(args[0], here, kwargs)
+            return self._text(args[0], kwargs)
         if name in ("numpy", "__array__") and kwargs.get("force"):
             return func(machine.move(args[0], CPU), **kwargs)
         if name in ("numpy", "__array__"):
@@ -188,7 +188,7 @@ class DeviceMode(Mode):
         vars(machine.holder(pinned))[_PINNED] = True
         return pinned
 
-    def _text(self, tensor: Tensor, here: int, kwargs: Any) -> str:
+    def _text(self, tensor: Tensor, kwargs: Any) -> str:
         with self:  # torch's printer asks for the device, and moves the values to the CPU
             return str(torch._tensor_str._str(tensor, **kwargs))
 
@@ -228,7 +228,7 @@ class DeviceMode(Mode):
         places: dict[Any, dict[int, int]] = {}
         with quiet():
             for output in tensors_in((result,)):
-                if getattr(type(output.grad_fn), "_forward_cls", None) is function:
+                if custom_function(output.grad_fn) is function:
                     index = self.machine.index_of(output)
                     places.setdefault(output.grad_fn, {})[output.output_nr] = index
         for node, known in places.items():

@@ -81,8 +81,8 @@ class Damage:
     def unannounced(self, bumped: Versioned) -> list[PendingWrite]:
         """Writes that only their counters gave away. It is too late to compare values."""
         recorder, late = self._recorder, []
+        recorder.nodes.settle(verify=True)
         for tensor, version in bumped:
-            recorder.nodes.settle(verify=True)
             counters = recorder.ledger.counters_on(tensor, version)
             memory = recorder.ledger.memory_of(storage_of(tensor))
             if spoiled := [counter for counter in counters if counter.version == version]:
