@@ -1,6 +1,7 @@
 """The reading side: what each node finds when backward reaches it, and why one raised."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,7 @@ class Backward:
         self.site = unseen("backward")
         self.depth = 0  # checkpoints run a backward pass inside a backward pass
         self.gradients: list[GradientWatch] = []
-        self.suspects: list[tuple[Node, NodeRecord, Slot]] = []
+        self.suspects: dict[int, list[tuple[Node, NodeRecord, Slot]]] = {}  # by thread
         self.on_start: Callable[[Any], None] | None = None
         self._stale: list[tuple[NodeRecord, Slot]] = []
         self._previous: tuple[Site, int] | None = None
@@ -36,7 +37,7 @@ class Backward:
     @contextlib.contextmanager
     def running(self, outputs: Any) -> Iterator[None]:
         __tracebackhide__ = True
-        recorder, watches = self._recorder, len(self.gradients)
+        recorder, watch = self._recorder, None
         try:
             self.depth += 1
             with recorder.bookkeeping():
@@ -44,7 +45,8 @@ class Backward:
                     self.site = recorder.locator.locate("backward")
                 if recorder.nodes.runs_user_code:
                     recorder.nodes.settle(map(node_of, outputs))
-                    self.gradients.append(GradientWatch(recorder, list(map(node_of, outputs))))
+                    watch = GradientWatch(recorder, list(map(node_of, outputs)))
+                    self.gradients.append(watch)
                 if self.depth == 1 and self.on_start:
                     self.on_start(outputs)
             yield
@@ -53,13 +55,15 @@ class Backward:
                 self._explain(error, list(map(node_of, outputs)))
             raise
         finally:
-            self.depth -= 1
-            while len(self.gradients) > watches:
-                self.gradients.pop().close()
-            if self.depth == 0:
-                self._stale.clear()
-                self.suspects.clear()
-                self._previous = self.site, autograd.next_sequence_number()
+            with recorder.lock:  # each GPU has a thread of its own in backward
+                self.depth -= 1
+                if watch:
+                    self.gradients.remove(watch)
+                    watch.close()
+                if self.depth == 0:
+                    self._stale.clear()
+                    self.suspects.clear()
+                    self._previous = self.site, autograd.next_sequence_number()
 
     def node_starts(self, record: NodeRecord) -> None:
         recorder, troubled = self._recorder, []
@@ -86,20 +90,23 @@ class Backward:
         for slot in slots:
             visible = not slot.save.slot.endswith(autograd.AS_ARRAY)  # its use is a torch call
             if users_own and visible and slot.save.keeping is not Keeping.RECOMPUTED:
-                self.suspects.append((node, record, slot))  # it may want only the shape
+                own = self.suspects.setdefault(threading.get_ident(), [])
+                own.append((node, record, slot))  # it may want only the shape
             elif autograd.will_use(node, slot.save.slot):
                 self.read_unchecked(slot, record)
 
     def note_use(self, tensors: list[Tensor]) -> None:
         """A torch call takes `tensors`, perhaps inside a custom backward."""
         running, storages = autograd.running_node(), list(map(storage_of, tensors))
-        self.suspects[:] = [suspect for suspect in self.suspects if suspect[0] is running]
-        for suspect in list(self.suspects):
-            _, record, slot = suspect
-            value = slot.region.value() if slot.region else None
-            if value is not None and any(storage is storage_of(value) for storage in storages):
-                self.suspects.remove(suspect)
-                self.read_unchecked(slot, record)
+        with self._recorder.lock:
+            for node, record, slot in self.suspects.pop(threading.get_ident(), ()):
+                value = slot.region.value() if slot.region and node is running else None
+                if value is None:
+                    continue
+                if any(storage is storage_of(value) for storage in storages):
+                    self.read_unchecked(slot, record)
+                else:
+                    self.suspects.setdefault(threading.get_ident(), []).append((node, record, slot))
 
     def read_unchecked(self, slot: Slot, record: NodeRecord | None = None) -> None:
         """Backward reads a slot that autograd has no objection to."""
