@@ -16,3 +16,11 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--gpu needs CUDA, and torch {torch.__version__} finds none.")
         if config.option.markexpr == "not (browser or committed or gpu or install)":
             config.option.markexpr = "not (browser or committed or install)"
+
+
+def pytest_report_header(config):
+    if config.getoption("--gpu"):
+        import torch
+
+        names = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
+        return f"torch {torch.__version__} on {', '.join(names)}"
