@@ -70,7 +70,10 @@ def torch_state():
     owners += [torch.autograd.Function, torch.autograd.function._SingleLevelFunction]
     owners += [torch.utils.checkpoint, torch.cuda.Stream, torch._C.ScriptFunction, torch.cuda.nccl]
     owners += [torch.nn.MultiheadAttention, torch.nn.parallel.DistributedDataParallel]
-    owners += [sys.modules["torch.nn.parallel.parallel_apply"], functions.ReduceAddCoalesced]
+    owners += [
+        sys.modules["torch.nn.parallel.parallel_apply"],
+        torch.autograd.function.BackwardCFunction,
+    ]
     owners += [threading.Thread, ThreadPoolExecutor]
     state = {
         (repr(owner), name): id(value)

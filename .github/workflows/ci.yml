@@ -32,6 +32,7 @@ jobs:
           - .ci/browser
           - .ci/conda
           - PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu .ci/colab
+          - .ci/mock-gpus
           - python run.py test -m install
     runs-on: ubuntu-latest
     timeout-minutes: 45

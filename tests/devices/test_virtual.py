@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from behaviours import outcomes, reloaded
+from behaviours import GPUS_NEEDED, outcomes, reloaded
 from support import ROOT, attempt, torch_state
 from torch import nn
 
@@ -20,9 +20,9 @@ def two():
         yield block
 
 
-def test_behaves_as_a_real_gpu_did(two):
-    recorded = (ROOT / "tests/samples/real_gpu.txt").read_text()
-    assert outcomes(recorded.splitlines()[::2]) == recorded
+@pytest.mark.parametrize("name", GPUS_NEEDED)
+def test_behaves_as_cuda_did(two, name):
+    assert outcomes(name) == (ROOT / "tests/samples" / name).read_text(encoding="utf-8")
 
 
 def test_a_list_of_tensors_is_read_onto_the_cpu(two):
@@ -110,6 +110,9 @@ def scripted(x: torch.Tensor):
         (lambda: torch.cuda.Stream(), "Stream"),
         (lambda: torch.cuda.Event(), "Event"),
         (lambda: torch.cuda.max_memory_allocated(), "max_memory_allocated"),
+        (lambda: torch.cuda.is_bf16_supported(), "is_bf16_supported"),
+        (lambda: torch.set_default_tensor_type(torch.cuda.FloatTensor), "set_default_tensor_type"),
+        (lambda: torch.from_dlpack(torch.ones(1).cuda()), "DLPack"),
         (lambda: torch.compile(torch.sin), "torch.compile"),
         (lambda: torch.jit.script(scripted)(torch.ones(1).cuda()), "TorchScript"),
         (lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), "DistributedDataParallel"),

@@ -17,7 +17,6 @@ from torch._utils import (
     _take_tensors,
     _unflatten_dense_tensors,
 )
-from torch.nn.parallel._functions import ReduceAddCoalesced
 
 from .._torch.patching import Patch
 from .labels import CPU, Machine, simulated
@@ -38,6 +37,11 @@ def patches(machine: Machine) -> list[Patch]:
 
     def gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
         for index, tensor in enumerate(tensors):
+            if machine.index_of(tensor) == CPU:
+                simulated(
+                    f"Expected all input tensors to be CUDA tensors, but tensor at index {index} "
+                    "has device cpu"
+                )
             expected = list(tensors[0].shape)
             if tensor.dim() != len(expected):
                 simulated(
@@ -52,7 +56,9 @@ def patches(machine: Machine) -> list[Patch]:
                 )
         target = machine.thread.device if destination is None else destination
         target = CPU if target == CPU else checked(target)
-        return torch.cat([machine.move(tensor, target) for tensor in tensors], dim)
+        return torch.cat(
+            [machine.move(each, target, dtype=tensors[0].dtype) for each in tensors], dim
+        )
 
     def broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
         return [machine.move(tensor, checked(device)) for device in devices]
@@ -70,17 +76,6 @@ def patches(machine: Machine) -> list[Patch]:
                 copies += views if machine.legacy_broadcast else [view.data for view in views]
             outputs.append(list(_reorder_tensors_as(copies, tensors)))
         return outputs
-
-    add_gradients = ReduceAddCoalesced.forward
-
-    def reduce(ctx: Any, destination: int, count: int, *gradients: Tensor) -> Any:
-        """The zeros that the engine makes for a parameter that a replica never used."""
-        groups = [gradients[start : start + count] for start in range(0, len(gradients), count)]
-        for number, group in enumerate(groups):
-            index = max(map(machine.index_of, group))
-            for gradient in group:
-                machine.label(gradient, destination if index == CPU or not number else index)
-        return add_gradients(ctx, destination, count, *gradients)
 
     class ReplicaThread(threading.Thread):
         """Replicas run one after another, so that output and random numbers repeat."""
@@ -109,6 +104,5 @@ def patches(machine: Machine) -> list[Patch]:
         (torch._C, "_gather", gather),
         (torch._C, "_broadcast", broadcast),
         (torch._C, "_broadcast_coalesced", broadcast_coalesced),
-        (ReduceAddCoalesced, "forward", staticmethod(reduce)),
         (importlib.import_module("torch.nn.parallel.parallel_apply"), "threading", threads),
     ]

@@ -45,13 +45,14 @@ class Gpus:
             print(f"Using {self}.", file=sys.stdout if in_notebook else sys.stderr)
         with contextlib.ExitStack() as block:
             if self.virtual and not self._blocks:
-                from . import comm, runtime
+                from . import comm, gradients, runtime
 
                 mode, machine = self._mode, self._mode.machine
                 machine.thread.device = 0
                 self._open.append(self)
                 block.callback(self._open.remove, self)
-                stand_ins = comm.patches(machine) + runtime.patches(machine, lambda: mode.active)
+                stand_ins = comm.patches(machine) + gradients.patches(machine)
+                stand_ins += runtime.patches(machine, lambda: mode.active)
                 block.enter_context(patched(stand_ins))
                 block.enter_context(installed(mode))
             self._blocks.append(block.pop_all())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from .._torch.autograd import running_node
 from .._torch.tensors import quiet, storage_of, unwrapped
 
 CPU = -1
@@ -29,9 +30,16 @@ def device_name(index: int) -> str:
     return "cpu" if index == CPU else f"cuda:{index}"
 
 
+def _copy_back(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    """A transfer's backward is a transfer too, so the two sides never share a label."""
+    with quiet():
+        return tuple(each if each is None else each.clone() for each in gradients)
+
+
 class _Thread(threading.local):
     device = 0
     cancelled: threading.Event | None = None
+    labelled_node: Any = None  # the one in backward whose gradients have all been labelled
 
 
 class Machine:
@@ -79,22 +87,21 @@ class Machine:
 
     def move(self, tensor: Tensor, index: int, **options: Any) -> Tensor:
         """Like a real transfer: the tensor itself if it is there already, else a recorded copy."""
-        if self.index_of(tensor) != index:
+        if travels := self.index_of(tensor) != index:
             options["copy"] = True
         with quiet():
             options.setdefault("dtype", tensor.dtype)
             if tensor.is_meta:
                 options["device"] = "cpu"  # raises, as it should
-            return self.label(tensor.to(**options), index)
+            moved = tensor.to(**options)
+            if travels and moved.grad_fn is not None:
+                moved.grad_fn.register_hook(_copy_back)
+            return self.label(moved, index)
 
-    def claim(self, gradient: Tensor | None, index: int) -> Tensor | None:
-        """The engine makes unlabelled gradients: label one where Python first meets it."""
-        if gradient is None:
-            return None
-        if self.index_of(gradient) in (CPU, index):
-            self.label(gradient, index)
-            return gradient
-        return self.move(gradient, index)
+    def may_meet_unlabelled_gradients(self) -> bool:
+        """During backward, a tensor that seems to be on the CPU may be one that the engine made."""
+        node = running_node()
+        return node is not None and node is not self.thread.labelled_node
 
     def type_name(self, tensor: Tensor) -> str:
         with quiet():

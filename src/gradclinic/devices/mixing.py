@@ -1,46 +1,52 @@
-"""Which calls may mix devices, and what torch says to those that may not."""
+"""Which calls may mix devices, and where their results go."""
 
-from typing import Any, NoReturn
+import contextlib
+from typing import Any
 
 import torch
+import torch.utils._device
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._torch.autograd import running_node
 from .._torch.tensors import quiet, tensors_in
 from .labels import CPU, Machine, device_name, simulated
+from .mismatch import JOINS, RNNS, mismatch, two_devices
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
 
 # These use only the shape of their other arguments, or copy between devices.
-_FOLLOW_THE_FIRST = frozenset(
-    """copy_ view_as expand_as reshape_as resize_as_ is_same_size is_set_to result_type
+_FOLLOW_THE_FIRST = _names(
+    """copy_ fill_ view_as expand_as reshape_as resize_as_ is_same_size is_set_to result_type
     _has_compatible_shallow_copy_type unflatten_dense_tensors ctc_loss __deepcopy__ module_load
-    tensor_split new_tensor new""".split()  # noqa: SIM905
+    tensor_split new_tensor new pad_sequence slice_scatter select_scatter diagonal_scatter
+    as_strided_scatter"""
 )
-_RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack")
-# The kernel that does the checking, and its arguments: each a position among the call's tensors.
-_KERNELS = {
-    "linear": ("CUDA_addmm", {2: "self", 0: "mat1", 1: "mat2"}),
-    "addmm": ("CUDA_addmm", {0: "self", 1: "mat1", 2: "mat2"}),
-    "mm": ("CUDA_mm", {0: "self", 1: "mat2"}),
-    "matmul": ("CUDA_mm", {0: "self", 1: "mat2"}),
-    "bmm": ("CUDA_bmm", {0: "self", 1: "mat2"}),
-    "embedding": ("CUDA__index_select", {1: "self", 0: "index"}),
-    "cross_entropy": ("CUDA_nll_loss_forward", {0: "self", 1: "target", 2: "weight"}),
-    "nll_loss": ("CUDA_nll_loss_forward", {0: "self", 1: "target", 2: "weight"}),
-    "batch_norm": ("CUDA__native_batch_norm", {0: "input", 3: "weight", 1: "running_mean"}),
-    "equal": ("CUDA__equal", {0: "self", 1: "other"}),
-}
-_EXPECTED = "Expected all tensors to be on the same device, but"
+# Most operations take a CPU tensor of no dimensions beside a GPU's. These do not,
+_NO_CPU_SCALARS = JOINS | _names(
+    """clamp clip clamp_min clamp_max addmm addmv addbmm baddbmm addr addcdiv complex polar
+    logaddexp logaddexp2 lcm gcd nextafter igamma igammac quantile nanquantile inner gather take put
+    scatter scatter_add scatter_reduce masked_scatter index_select index_copy index_add index_reduce
+    bucketize searchsorted repeat_interleave embedding prelu cosine_similarity cross_entropy
+    nll_loss mse_loss smooth_l1_loss binary_cross_entropy multilabel_margin_loss equal normal
+    masked_select masked_fill index_fill meshgrid"""
+)
+# and these take one only from this position on.
+_CPU_SCALARS_FROM = {"addcmul": 2, "lerp": 2, "logical_and": 1, "logical_or": 1, "logical_xor": 1}
+_CONVERSIONS = ("tensor", "as_tensor", "asarray")
 
 
 def result_devices(
-    machine: Machine, name: str, args: Any, tensors: list[Tensor], places: list[int]
+    machine: Machine, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], places: list[int]
 ) -> list[int]:
     """The device of each result, the last one standing for all that follow.
 
     Raises where real devices would.
     """
     __tracebackhide__ = True
+    name = getattr(func, "__name__", "")
     if name == "_pack_padded_sequence" and len(places) > 1 and places[-1] != CPU:
         where = device_name(places[-1])
         simulated(
@@ -48,91 +54,83 @@ def result_devices(
         )
     if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
         return [places[0], CPU]  # the lengths stay on the CPU
-    if name in ("tensor", "as_tensor", "asarray") and args and not isinstance(args[0], Tensor):
-        return [CPU]  # a list of tensors is read as a list of numbers
+    if func in torch.utils._device._device_constructors() and not name.startswith("sparse"):
+        converts = name in _CONVERSIONS and isinstance([*args, *kwargs.values()][0], Tensor)
+        return places[:1] if converts else [CPU]  # `arange(lengths.max())` only reads a number
     if min(places) == max(places) or name in _FOLLOW_THE_FIRST:
         return places[:1]
-    if name.startswith(("_foreach_", "_fused_")) and isinstance(args[0], (list, tuple)):
-        groups = map(
-            tensors_in, zip(*(each for each in args if isinstance(each, (list, tuple)) and each))
-        )
-        return [_common_device(machine, "foreach", args, group) for group in groups]
-    return [_common_device(machine, name, args, tensors)]
-
-
-def _common_device(machine: Machine, name: str, args: Any, tensors: list[Tensor]) -> int:
-    __tracebackhide__ = True
-    places, in_backward = [machine.index_of(each) for each in tensors], running_node() is not None
-    if in_backward:  # an unlabelled tensor may be a gradient that the engine made
-        places = [max(places) if place == CPU else place for place in places]
     with quiet():
-        if name in ("__getitem__", "__setitem__"):
-            return _indexing(machine, name, args, places[0], in_backward)
-        writes_first = name.endswith("_") and not name.endswith("__")
-        counted = [
-            (position, place)
-            for position, (tensor, place) in enumerate(zip(tensors, places))
-            if place != CPU
-            or name in _JOINS
-            or (writes_first and position == 0)
-            or not (tensor.dim() == 0 or (name in _RNNS and tensor.dtype == torch.long))
-        ]
-    if len({place for _, place in counted}) > 1:
-        _mismatch(machine, name, tensors, dict(counted))
-    return max(places)
+        if name.startswith(("_foreach_", "_fused_")) and isinstance(args[0], (list, tuple)):
+            lists = (each for each in args if isinstance(each, (list, tuple)) and each)
+            return [_common(machine, "foreach", tensors_in(group), {}) for group in zip(*lists)]
+        if name in ("__getitem__", "__setitem__", "index_put", "index_put_"):
+            return [_indexing(machine, name, (*args, *kwargs.values()))]
+        if name.removesuffix("_") in _NO_CPU_SCALARS or any(
+            place != CPU and not tensor.dim() for tensor, place in zip(tensors, places)
+        ):
+            numbers = _read_as_numbers(func, args, kwargs)
+            tensors = [tensor for tensor in tensors if id(tensor) not in numbers]
+        if name.startswith(("masked_fill", "index_fill")):
+            tensors = tensors[:2]  # their kernels read the value as a number
+        return [_common(machine, name, tensors, kwargs)]
 
 
-def _indexing(machine: Machine, name: str, args: Any, here: int, in_backward: bool) -> int:
+class _UntilTheOperation(TorchDispatchMode):
+    """Torch reads its number arguments out of tensors before it starts on the operation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default):
+            raise NotImplementedError
+        self.numbers.add(id(args[0]))
+        return func(*args)
+
+
+def _read_as_numbers(func: Any, args: Any, kwargs: Any) -> set[int]:
+    """The ids of tensors that may be on any device, like the `k` of `x.topk(k)`."""
+    with _UntilTheOperation() as trial, torch.no_grad(), contextlib.suppress(Exception):
+        func(*args, **kwargs)
+    return trial.numbers
+
+
+def _common(machine: Machine, name: str, tensors: list[Tensor], kwargs: Any) -> int:
     __tracebackhide__ = True
+    places = [machine.index_of(each) for each in tensors]
+    if machine.may_meet_unlabelled_gradients():
+        places = [max(places) if place == CPU else place for place in places]
+    plain = name.removesuffix("_")
+    writes_first = name.startswith("__i") if name.endswith("__") else name != plain
+    scalars_from = len(tensors) if plain in _NO_CPU_SCALARS else _CPU_SCALARS_FROM.get(plain, 0)
+    counted = {
+        position: place
+        for position, (tensor, place) in enumerate(zip(tensors, places))
+        if place != CPU
+        or position < max(scalars_from, writes_first)
+        or tensor is kwargs.get("out")
+        or (tensor.dim() and not (name in RNNS and tensor.dtype == torch.long))
+    }
+    if len(set(counted.values())) > 1:
+        mismatch(machine, name, tensors, counted)
+    return max(places, default=CPU)
+
+
+def _indexing(machine: Machine, name: str, args: Any) -> int:
+    __tracebackhide__ = True
+    here = machine.index_of(args[0])
     indices = [index for index in tensors_in(args[1:2]) if index.dim()]
+    if machine.may_meet_unlabelled_gradients():
+        return here
     if name == "__getitem__":
-        if not in_backward and any(machine.index_of(i) not in (CPU, here) for i in indices):
+        if any(machine.index_of(index) not in (CPU, here) for index in indices):
             simulated(
                 "indices should be either on cpu or on the same device as the indexed tensor "
                 f"({device_name(here)})"
             )
-    elif indices and isinstance(args[2], Tensor) and args[2].dim() and not in_backward:
+    elif indices and isinstance(args[2], Tensor) and args[2].dim():
         source = machine.index_of(args[2])
         if source != here:
-            _two_devices([here, source])
+            two_devices([here, source])
     return here
-
-
-def _two_devices(places: list[int]) -> NoReturn:
-    __tracebackhide__ = True
-    first, second = map(device_name, sorted(dict.fromkeys(places), key=lambda p: p == CPU)[:2])
-    simulated(f"{_EXPECTED} found at least two devices, {first} and {second}!")
-
-
-def _mismatch(machine: Machine, name: str, tensors: list[Tensor], places: dict[int, int]) -> None:
-    __tracebackhide__ = True
-    without_bias = name == "linear" and len(tensors) == 2
-    kernel, arguments = _KERNELS.get("mm" if without_bias else name, ("", {}))
-    if name in _JOINS:
-        kernel, arguments = "CUDA_cat", dict.fromkeys(places, "tensors")
-    elif name.startswith("conv") and places.get(0) != places.get(1):
-        if CPU in (places.get(0), places.get(1)):
-            given, weight = map(machine.type_name, tensors[:2])
-            simulated(f"Input type ({given}) and weight type ({weight}) should be the same")
-        kernel, arguments = "CUDA__cudnn_convolution", {0: "self", 1: "weight"}
-    elif name in _RNNS and places[0] != places[len(tensors) - 1]:
-        given, weight = device_name(places[0]), device_name(places[len(tensors) - 1])
-        simulated(
-            "Input and parameter tensors are not at the same device, found input tensor at "
-            f"{given} and parameter tensor at {weight}"
-        )
-    elif name.startswith("masked_fill") and 1 in places:
-        mask, own = device_name(places[1]), device_name(places.get(0, CPU))
-        simulated(
-            f"expected self and mask to be on the same device, but got mask on {mask} and "
-            f"self on {own}"
-        )
-    checked = [(argument, places[n]) for n, argument in arguments.items() if n in places]
-    for argument, place in checked:
-        if place != checked[0][1]:
-            simulated(
-                f"{_EXPECTED} got {argument} is on {device_name(place)}, different from other "
-                f"tensors on {device_name(checked[0][1])} (when checking argument in method "
-                f"wrapper_{kernel})"
-            )
-    _two_devices(list(places.values()))

@@ -1,6 +1,5 @@
 """The function mode that reads, carries and checks the device labels."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 import torch.utils._device
 from torch import Tensor
 
-from .._torch.autograd import custom_function, running_node
 from .._torch.patching import BACKWARD_CALLS, Mode
 from .._torch.tensors import quiet, tensors_in
+from . import gradients
 from .labels import CPU, Machine, device_name, refuse, simulated
 from .mixing import result_devices
 
@@ -75,7 +74,7 @@ class DeviceMode(Mode):
         machine, name, here = self.machine, getattr(func, "__name__", ""), places[0]
         if name == "__set__":
             if func.__self__ is Tensor.grad and len(tensors) > 1:
-                self._check_gradient(here, places[1])
+                gradients.check_assigned(machine, here, places[1])
             return func(*args)
         if name == "__repr__" or (name == "__format__" and args[0].dim()):
             return self._text(args[0], kwargs)
@@ -87,16 +86,18 @@ class DeviceMode(Mode):
                 "to copy the tensor to host memory first.",
                 TypeError,
             )
+        if name == "__dlpack__":
+            refuse("DLPack", "Move the tensor to the CPU first.")
         if name == "get_device":
             return here
         if name == "register_hook":
-            return func(args[0], lambda gradient: args[1](machine.claim(gradient, here)))
+            return func(args[0], gradients.hook_on(machine, here, args[1]))
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             refuse("autocast", "Turn it off inside the block.")
         self._check_generator(kwargs, here)
 
         if name not in _ONE_RESULT_EACH:
-            places = result_devices(machine, name, args, tensors, places)
+            places = result_devices(machine, func, args, kwargs, tensors, places)
         result = func(*args, **kwargs)
         made = [machine.holder(tensor) for tensor in tensors_in((result,))]
         given = {id(machine.holder(tensor)) for tensor in tensors} if made else ()
@@ -192,49 +193,21 @@ class DeviceMode(Mode):
         with self:  # torch's printer asks for the device, and moves the values to the CPU
             return str(torch._tensor_str._str(tensor, **kwargs))
 
-    def _check_gradient(self, tensor: int, gradient: int) -> None:
-        if tensor != gradient and not (gradient == CPU and running_node() is not None):
-            kinds = [device_name(index) for index in (gradient, tensor)]
-            kinds = (
-                [kind.partition(":")[0] for kind in kinds] if CPU in (tensor, gradient) else kinds
-            )
-            simulated(
-                f"attempting to assign a gradient with device type '{kinds[0]}' to a tensor with "
-                f"device type '{kinds[1]}'. Please ensure that the gradient and the tensor are on "
-                "the same device"
-            )
-
     def _check_generator(self, kwargs: Any, index: int) -> None:
         if index != CPU and kwargs.get("generator") is not None:
             simulated("Expected a 'cuda' device type for generator but found 'cpu'")
 
     def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
+        roots = kwargs.get("gradient", kwargs.get("grad_tensors", kwargs.get("grad_outputs")))
+        gradients.check_roots(self.machine, args[0], roots)
         result = self.start_backward(func, args, kwargs)
-        if func is not torch.autograd.grad or not isinstance(result, tuple):
-            return result
-        inputs = args[1] if isinstance(args[1], (list, tuple)) else [args[1]]
-        return tuple(
-            self.machine.claim(gradient, self.machine.index_of(of))
-            if isinstance(of, Tensor)
-            else gradient
-            for gradient, of in zip(result, inputs)
-        )
-
-    def around_apply(self, run: Callable[[], Any], function: type, args: tuple[Any, ...]) -> Any:
-        """A custom backward, DataParallel's own too, must find each gradient on its device."""
-        __tracebackhide__ = True
-        result = run()
-        places: dict[Any, dict[int, int]] = {}
-        with quiet():
-            for output in tensors_in((result,)):
-                if custom_function(output.grad_fn) is function:
-                    index = self.machine.index_of(output)
-                    places.setdefault(output.grad_fn, {})[output.output_nr] = index
-        for node, known in places.items():
-            node.register_prehook(functools.partial(self._claim_all, known))
+        if func is torch.autograd.grad and isinstance(result, tuple):
+            return gradients.claim_all(self.machine, result, args[1])
         return result
 
-    def _claim_all(self, places: dict[int, int], gradients: Any) -> Any:
-        claim = self.machine.claim
-        return tuple(claim(each, places.get(n, CPU)) for n, each in enumerate(gradients))
+    def around_apply(self, run: Callable[[], Any], function: type, args: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
+        result = run()
+        gradients.note_function(self.machine, function, args, result)
+        return result

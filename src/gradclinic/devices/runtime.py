@@ -19,7 +19,8 @@ _KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char",
 _MEMORY = ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"]
 _MEMORY += ["memory_stats", "memory_summary", "reset_peak_memory_stats"]
 REFUSED: list[tuple[Any, str, list[str]]] = [
-    (torch.cuda, "torch.cuda", [*_MEMORY, "mem_get_info", "get_device_capability"]),
+    (torch.cuda, "torch.cuda", _MEMORY),
+    (torch.cuda, "torch.cuda", ["mem_get_info", "get_device_capability", "is_bf16_supported"]),
     (torch.accelerator, "torch.accelerator", _MEMORY),
     (torch, "torch", ["compile"]),
     (torch._C, "torch._C", ["_scatter_out", "_gather_out", "_broadcast_out"]),
@@ -171,7 +172,7 @@ def _files(machine: Machine) -> list[Patch]:
 
 def _constructors(machine: Machine) -> list[Patch]:
     """`torch.cuda.FloatTensor` and its kin, and `torch.Generator`."""
-    generator = torch.Generator
+    generator, set_default = torch.Generator, torch.set_default_tensor_type
 
     class TensorType(type):
         def __call__(cls, *args: Any, device: Any = "cuda") -> torch.Tensor:
@@ -193,7 +194,13 @@ def _constructors(machine: Machine) -> list[Patch]:
         members = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
         return TensorType(name, (), members)
 
+    def set_default_tensor_type(kind: Any) -> None:
+        if "cuda" in str(kind):
+            refuse("a CUDA type in set_default_tensor_type", "Use torch.set_default_device.")
+        set_default(kind)
+
     return [
+        (torch, "set_default_tensor_type", set_default_tensor_type),
         *((torch.cuda, f"{kind}Tensor", tensor_type(f"{kind}Tensor")) for kind in _KINDS),
         (torch, "Generator", GeneratorType("Generator", (), {"__module__": "torch"})),
     ]

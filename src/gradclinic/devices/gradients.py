@@ -1,0 +1,149 @@
+"""The devices of gradients.
+
+The engine's own gradients carry no label. Each gets one where it is handed to Python, and what
+Python hands back is checked as the engine would check it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from .._torch.autograd import Node, custom_function, running_node
+from .._torch.patching import Patch
+from .._torch.tensors import quiet
+from .labels import CPU, Machine, device_name, simulated
+
+
+def _several(things: Any) -> tuple[Any, ...]:
+    return tuple(things) if isinstance(things, (list, tuple)) else (things,)
+
+
+def _claim(machine: Machine, gradient: Any, index: int) -> Any:
+    if not isinstance(gradient, Tensor):
+        return gradient
+    if machine.index_of(gradient) in (CPU, index):
+        return machine.label(gradient, index)
+    return machine.move(gradient, index)
+
+
+def claim_all(machine: Machine, gradients: Any, tensors: Any) -> tuple[Any, ...]:
+    """`gradients`, each on the device of the tensor that it is the gradient of."""
+    return tuple(
+        _claim(machine, gradient, machine.index_of(of)) if isinstance(of, Tensor) else gradient
+        for gradient, of in zip(gradients, _several(tensors))
+    )
+
+
+@contextlib.contextmanager
+def _in_the_thread_of(machine: Machine, index: int) -> Iterator[None]:
+    """The real engine has a thread for each GPU, in which that one is the current device."""
+    thread = machine.thread
+    before = thread.device, thread.labelled_node
+    thread.device, thread.labelled_node = thread.device if index == CPU else index, running_node()
+    try:
+        yield
+    finally:
+        thread.device, thread.labelled_node = before
+
+
+def _check(machine: Machine, gradient: Any, expected: int, position: int, node: Node) -> None:
+    __tracebackhide__ = True
+    with quiet():
+        movable = not isinstance(gradient, Tensor) or gradient.dim() == 0
+    if not movable and (got := machine.index_of(gradient)) != expected:
+        prefix = "" if node is None else f"Function {node.name()} returned an "
+        simulated(
+            f"{prefix}invalid gradient at index {position} - expected device "
+            f"{device_name(expected)} but got {device_name(got)}"
+        )
+
+
+def check_roots(machine: Machine, outputs: Any, gradients: Any) -> None:
+    """For `output.backward(gradient)` and its kin."""
+    __tracebackhide__ = True
+    for position, (output, gradient) in enumerate(zip(_several(outputs), _several(gradients))):
+        if isinstance(output, Tensor) and not machine.may_meet_unlabelled_gradients():
+            _check(machine, gradient, machine.index_of(output), position, None)
+
+
+def check_assigned(machine: Machine, tensor: int, gradient: int) -> None:
+    """For `tensor.grad = gradient`."""
+    if tensor != gradient and not (gradient == CPU and machine.may_meet_unlabelled_gradients()):
+        kinds = [device_name(index) for index in (gradient, tensor)]
+        kinds = [kind.partition(":")[0] for kind in kinds] if CPU in (tensor, gradient) else kinds
+        simulated(
+            f"attempting to assign a gradient with device type '{kinds[0]}' to a tensor with "
+            f"device type '{kinds[1]}'. Please ensure that the gradient and the tensor are on "
+            "the same device"
+        )
+
+
+def hook_on(machine: Machine, index: int, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """`hook`, for a tensor on that device."""
+
+    def run(gradient: Tensor | None) -> Any:
+        __tracebackhide__ = True
+        gradient = _claim(machine, gradient, index)
+        with _in_the_thread_of(machine, index):
+            result = hook(gradient)
+        if gradient is not None and isinstance(result, Tensor) and machine.index_of(result) == CPU:
+            simulated(
+                f"hook '{getattr(hook, '__name__', '<unknown>')}' has changed the type of value "
+                f"(was {machine.type_name(gradient)} got {machine.type_name(result)})"
+            )
+        _check(machine, result, index, 0, running_node())
+        return result
+
+    return run
+
+
+def note_function(machine: Machine, function: type, args: Any, result: Any) -> None:
+    """Leave on a custom Function's node where its inputs and outputs were."""
+
+    def places(things: Any) -> list[int | None]:
+        return [machine.index_of(x) if isinstance(x, Tensor) else None for x in _several(things)]
+
+    with quiet():
+        nodes: set[Node] = {
+            output.grad_fn for output in _several(result) if isinstance(output, Tensor)
+        }
+    for node in nodes:
+        if node is not None and custom_function(node) is function:
+            node.metadata.setdefault(machine, (places(args), places(result)))
+
+
+def patches(machine: Machine) -> list[Patch]:
+    """A custom backward, DataParallel's own too, must find each gradient on its device."""
+    run_backward: Any = BackwardCFunction.apply
+
+    def apply(node: Any, *gradients: Any) -> Any:
+        __tracebackhide__ = True
+        if machine not in node.metadata:
+            return run_backward(node, *gradients)
+        inputs, outputs = node.metadata[machine]
+        first = next((index for index in outputs if index not in (None, CPU)), CPU)
+        with _in_the_thread_of(machine, first):
+            results = run_backward(node, *(_claim(machine, *p) for p in zip(gradients, outputs)))
+        of_tensors = [pair for pair in zip(_several(results), inputs) if pair[1] is not None]
+        for position, ((gradient, index), (edge, _)) in enumerate(
+            zip(of_tensors, node.next_functions)
+        ):
+            if edge is not None:
+                _check(machine, gradient, index, position, node)
+        return results
+
+    class Frame(torch.utils.checkpoint._CheckpointFrame):
+        """A checkpoint that is not reentrant recomputes inside a node that is not Python's."""
+
+        def __init__(self, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            again = _in_the_thread_of(machine, machine.thread.device)(recompute)
+            super().__init__(again, *args, **kwargs)
+
+    return [
+        (BackwardCFunction, "apply", apply),
+        (torch.utils.checkpoint, "_CheckpointFrame", Frame),
+    ]
