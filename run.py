@@ -35,7 +35,9 @@ def install_torch(python=PYTHON):
     if sys.platform == "darwin":
         return pip(TORCH)
     if works("nvidia-smi", "-L", quiet=True):  # PyPI's build has CUDA on Linux only
-        return pip(TORCH, "--index-url", CUDA_INDEX) if os.name == "nt" else pip(TORCH)
+        if os.name == "nt":
+            return pip(TORCH, "--index-url", CUDA_INDEX)
+        return pip(TORCH.replace("==", "===")) or pip(TORCH)  # with ==, pip prefers a +cpu build
     return pip(f"{TORCH}+cpu", quiet=True) or pip(f"{TORCH}+cpu", "--index-url", CPU_INDEX)
 
 

@@ -79,7 +79,10 @@ def test_which_torch_is_asked_for(runner, monkeypatch):
     ]
     runner.failing.clear()
     runner.install_torch()
-    assert "+cpu" not in installs(runner)[0]
+    assert installs(runner) == ["torch===2.13.0"]  # which, unlike ==, cannot match 2.13.0+cpu
+    runner.failing.append("===")
+    runner.install_torch()
+    assert installs(runner)[1:] == ["torch==2.13.0"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")
