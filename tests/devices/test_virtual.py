@@ -72,6 +72,14 @@ def test_hooks_and_custom_functions_find_gradients_on_their_device(two):
     assert seen == [1, 1]
 
 
+def test_a_hook_outlives_the_block():
+    with gradclinic.gpus(2, virtual=True):
+        x = torch.ones(2, device="cuda:1", requires_grad=True)
+        x.register_hook(lambda grad: grad * 2)
+    x.sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
 def test_the_users_threads_see_the_devices():
     with ThreadPoolExecutor(1) as older:
         older.submit(int).result()

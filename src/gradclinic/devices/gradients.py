@@ -82,11 +82,13 @@ def check_assigned(machine: Machine, tensor: int, gradient: int) -> None:
         )
 
 
-def hook_on(machine: Machine, index: int, hook: Callable[..., Any]) -> Callable[..., Any]:
-    """`hook`, for a tensor on that device."""
+def hook_on(machine: Machine, index: int, hook: Any, active: Callable[[], bool]) -> Any:
+    """`hook`, for a tensor on that device. After the block, it runs as it is."""
 
     def run(gradient: Tensor | None) -> Any:
         __tracebackhide__ = True
+        if not active():
+            return hook(gradient)
         gradient = _claim(machine, gradient, index)
         with _in_the_thread_of(machine, index):
             result = hook(gradient)

@@ -55,7 +55,7 @@ def result_devices(
     if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
         return [places[0], CPU]  # the lengths stay on the CPU
     if func in torch.utils._device._device_constructors() and not name.startswith("sparse"):
-        converts = name in _CONVERSIONS and isinstance([*args, *kwargs.values()][0], Tensor)
+        converts = name in _CONVERSIONS and any(map(torch.is_tensor, (*args, *kwargs.values())))
         return places[:1] if converts else [CPU]  # `arange(lengths.max())` only reads a number
     if min(places) == max(places) or name in _FOLLOW_THE_FIRST:
         return places[:1]

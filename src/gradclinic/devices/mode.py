@@ -91,7 +91,7 @@ class DeviceMode(Mode):
         if name == "get_device":
             return here
         if name == "register_hook":
-            return func(args[0], gradients.hook_on(machine, here, args[1]))
+            return func(args[0], gradients.hook_on(machine, here, args[1], lambda: self.active))
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             refuse("autocast", "Turn it off inside the block.")
         self._check_generator(kwargs, here)
