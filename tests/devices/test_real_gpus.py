@@ -9,6 +9,7 @@ from support import attempt, corpus
 from test_data_parallel import Branches, inputs_for, step
 
 import gradclinic
+from gradclinic import course
 
 pytestmark = pytest.mark.gpu
 TWO = torch.cuda.device_count() > 1
@@ -55,6 +56,13 @@ def test_real_gpus_are_used_when_there_are_enough():
     with gradclinic.gpus(1) as one:
         picture = gradclinic.device_map(torch.nn.Linear(2, 2).cuda(), torch.ones(3, 2))
     assert not one.virtual and "1 real GPU" in repr(one) and "(3, 2) on cuda:0" in repr(picture)
+
+
+def test_the_course_works_on_the_gpu_with_steady_rounding(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    assert course.setup().type == "cuda"
+    assert torch.backends.cudnn.deterministic and not torch.backends.cudnn.allow_tf32
 
 
 def test_a_virtual_block_refuses_real_tensors():

@@ -33,8 +33,8 @@ def setup() -> torch.device:
     """Seed torch and return the device to work on: CUDA if there is one."""
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":  # TF32's rounding would drown the gradient comparisons
-        torch.backends.cudnn.allow_tf32 = False
+    if device.type == "cuda":  # coarse or varying rounding would drown the gradient comparisons
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     print(f"Ready: torch {torch.__version__} on {device}.")
     return device
 
