@@ -8,6 +8,7 @@ import torch
 
 from .._torch.autograd import require_supported_torch
 from .._torch.patching import installed, patched
+from . import gradients
 from .labels import Machine
 from .mode import DeviceMode
 
@@ -45,7 +46,7 @@ class Gpus:
             print(f"Using {self}.", file=sys.stdout if in_notebook else sys.stderr)
         with contextlib.ExitStack() as block:
             if self.virtual and not self._blocks:
-                from . import comm, gradients, runtime
+                from . import comm, runtime
 
                 mode, machine = self._mode, self._mode.machine
                 machine.thread.device = 0

@@ -172,7 +172,7 @@ def _files(machine: Machine) -> list[Patch]:
 
 def _constructors(machine: Machine) -> list[Patch]:
     """`torch.cuda.FloatTensor` and its kin, and `torch.Generator`."""
-    generator, set_default = torch.Generator, torch.set_default_tensor_type
+    generator = torch.Generator
 
     class TensorType(type):
         def __call__(cls, *args: Any, device: Any = "cuda") -> torch.Tensor:
@@ -194,13 +194,7 @@ def _constructors(machine: Machine) -> list[Patch]:
         members = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
         return TensorType(name, (), members)
 
-    def set_default_tensor_type(kind: Any) -> None:
-        if "cuda" in str(kind):
-            refuse("a CUDA type in set_default_tensor_type", "Use torch.set_default_device.")
-        set_default(kind)
-
     return [
-        (torch, "set_default_tensor_type", set_default_tensor_type),
         *((torch.cuda, f"{kind}Tensor", tensor_type(f"{kind}Tensor")) for kind in _KINDS),
         (torch, "Generator", GeneratorType("Generator", (), {"__module__": "torch"})),
     ]
@@ -210,7 +204,12 @@ def _refusals() -> list[Patch]:
     def refusing(what: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: refuse(what)
 
-    set_up_autocast = torch.autocast.__init__
+    set_default, set_up_autocast = torch.set_default_tensor_type, torch.autocast.__init__
+
+    def set_default_tensor_type(kind: Any) -> None:
+        if "cuda" in str(kind):
+            refuse("a CUDA type in set_default_tensor_type", "Use torch.set_default_device.")
+        set_default(kind)
 
     @functools.wraps(set_up_autocast)
     def autocast(
@@ -233,4 +232,5 @@ def _refusals() -> list[Patch]:
         *((owner, name, refusing(what)) for owner, name, what in REFUSED_METHODS),
         (torch.cuda, "_lazy_init", refusing("a call that needs the CUDA driver")),
         (torch.autocast, "__init__", autocast),
+        (torch, "set_default_tensor_type", set_default_tensor_type),
     ]
