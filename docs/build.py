@@ -10,6 +10,8 @@ import nbformat
 from nbclient import NotebookClient
 from sphinx.cmd.build import build_main
 
+from gradclinic.course.exercises import EDIT_HERE
+
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE, SITE = ROOT / "build" / "site-source", ROOT / "build" / "site"
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -25,13 +27,17 @@ def executed(path):
         cwd=tempfile.gettempdir()
     )
     for cell in notebook.cells:
+        if "outputs" in cell:
+            cell.outputs = [each for each in cell.outputs if WIDGET not in each.get("data", {})]
         for output in cell.get("outputs", ()):
             data = output.get("data", {})
-            data.pop(WIDGET, None)
             if "text" in output:
                 output["text"] = LOCAL_FOLDER.sub(r"\1", output["text"])
-            elif "text/html" in data and "<img" not in data["text/html"]:
-                data["text/html"] = LOCAL_FOLDER.sub(r"\1", data["text/html"])
+            elif "text/html" in data:
+                html = data["text/html"].replace(
+                    EDIT_HERE, "Open the notebook in Jupyter to try it."
+                )
+                data["text/html"] = html if "<img" in html else LOCAL_FOLDER.sub(r"\1", html)
     return notebook
 
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import linecache
 import sys
+import textwrap
 import threading
+import uuid
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +14,7 @@ from pathlib import Path
 import torch
 
 import gradclinic
+from gradclinic.stepping.stepper import Stepper
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -72,6 +76,7 @@ def torch_state():
     owners += [torch.nn.MultiheadAttention, torch.nn.parallel.DistributedDataParallel]
     owners += [
         sys.modules["torch.nn.parallel.parallel_apply"],
+        sys.modules["torch.nn.parallel.data_parallel"],
         torch.autograd.function.BackwardCFunction,
     ]
     owners += [threading.Thread, ThreadPoolExecutor]
@@ -82,3 +87,14 @@ def torch_state():
         if not isinstance(value, (type(sys), bool, int, list, type(None)))
     }
     return state | {"modes": torch._C._len_torch_function_stack(), "settrace": sys.gettrace()}
+
+
+def stepped(source, namespace=None):
+    """The stepper's run of a cell, the names that it leaves, and its error."""
+    namespace = {"torch": torch, "nn": torch.nn, "__name__": "__main__"} | (namespace or {})
+    file, text = f"<cell {uuid.uuid4()}>", "\n" + textwrap.dedent(source).strip("\n") + "\n"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    code, stepper = compile(text, file, "exec"), Stepper(file, namespace)
+    _, error = attempt(lambda: exec(code, namespace), stepper.recording())
+    assert "fault" not in stepper.run.stopped, stepper.run.stopped
+    return stepper.run, namespace, error

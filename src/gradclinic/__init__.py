@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .course.panel import switches
+    from .course.panels.switches import switches
     from .devices.gpus import gpus
     from .render.device_map import device_map
     from .render.graph import draw
@@ -23,7 +23,7 @@ _HOMES = {
     "draw": "render.graph",
     "gpus": "devices.gpus",
     "saved": "render.tables",
-    "switches": "course.panel",
+    "switches": "course.panels.switches",
     "timeline": "render.timeline",
     "trace": "tracing.trace",
     "versions": "render.tables",
@@ -41,7 +41,8 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext gradclinic` adds `%%trace`."""
-    from .magic import trace_cell
+    """`%load_ext gradclinic` adds `%%steps` and `%%trace`."""
+    from .magic import steps_cell, trace_cell
 
+    shell.register_magic_function(steps_cell, "cell", "steps")
     shell.register_magic_function(trace_cell, "cell", "trace")

@@ -42,6 +42,8 @@ def open_course(folder: Path, jupyter_options: list[str]) -> int:
         return 1
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
     command += [f"--LabApp.default_url=/lab/tree/{FIRST}", *jupyter_options]
+    settings = [str(Path(__file__).parent / "jupyter"), os.environ.get("JUPYTER_CONFIG_PATH")]
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, settings))
     if os.name == "posix":
         os.execv(sys.executable, command)  # Ctrl-C is then JupyterLab's alone to answer
     return subprocess.call(command)

@@ -123,7 +123,10 @@ def scripted(x: torch.Tensor):
         (lambda: torch.from_dlpack(torch.ones(1).cuda()), "DLPack"),
         (lambda: torch.compile(torch.sin), "torch.compile"),
         (lambda: torch.jit.script(scripted)(torch.ones(1).cuda()), "TorchScript"),
-        (lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), "DistributedDataParallel"),
+        (
+            lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda()),
+            "DistributedDataParallel",
+        ),
     ],
 )
 def test_what_it_cannot_imitate_is_refused_by_name(two, call, name):

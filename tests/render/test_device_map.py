@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -41,6 +43,29 @@ def test_it_changes_neither_buffers_nor_the_random_state():
         device_map(model, x)
         assert not model[0].running_mean.any() and model[0].num_batches_tracked == 0
         assert torch.equal(state, torch.get_rng_state())
+
+
+class Moving(Careless):
+    def forward(self, x):
+        return self.head(x) * self.mask.to(x.device)
+
+
+def test_an_attribute_that_does_no_harm_gets_an_arrow_and_no_blame():
+    with gpus(2, virtual=True):
+        html = device_map(Moving().cuda(), torch.ones(4, 2))._repr_html_()
+    assert "<code>mask</code> ◀" in html and "✕" not in html and "register_buffer" not in html
+
+
+def test_the_gradients_that_come_home_are_each_shards_own():
+    layer, x = nn.Linear(1, 1, bias=False), torch.tensor([[1.0], [2.0], [3.0]])
+    parts = [
+        torch.autograd.grad(layer(shard).square().sum() / 3, layer.weight)[0].item()
+        for shard in x.chunk(2)
+    ]
+    with gpus(2, virtual=True):
+        text = re.sub("<[^>]*>", "", device_map(layer.cuda(), x)._repr_html_())
+    assert "{:.3g} + {:.3g} = {:.3g} in weight.grad[0, 0]".format(*parts, sum(parts)) in text
+    assert layer.weight.grad is None
 
 
 def test_bad_input():

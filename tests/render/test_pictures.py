@@ -35,9 +35,9 @@ def test_draw_shows_intact_stale_and_freed_graphs(operation):
     weight = leaf()
     hidden = weight * 1
     loss = operation(hidden).sum()
-    assert "(3,) v0" in words(draw(loss)) and "weight" in words(draw(loss))
+    assert "(3,), version 0" in words(draw(loss)) and "weight" in words(draw(loss))
     hidden += 1
-    assert "saved at v0, now v1" in words(draw(loss))
+    assert "saved at version 0, now 1" in words(draw(loss))
     loss = operation(hidden).sum()
     loss.backward()
     assert "saved tensors freed" in words(draw(loss))
@@ -51,7 +51,7 @@ def test_a_deep_graph_is_cropped_to_its_fault():
             if step == 1500:
                 x *= 2
     text = words(draw(x, trace=trace))
-    assert "saved at v0, now v1" in text and "x *= 2" in text
+    assert "saved at version 0, now 1" in text and "x *= 2" in text
     assert (
         text.count("Backward") <= 6 and "earlier operations" in text and "later operations" in text
     )
@@ -66,7 +66,7 @@ def test_a_silent_conflict_is_drawn_after_its_graph_is_freed():
 
     trace, y, _ = traced(run)
     assert "values changed, unnoticed" in words(draw(y, trace=trace))
-    assert "written, no bump" in words(timeline(trace))
+    assert "written, counter not moved" in words(timeline(trace))
     assert "reads wrong values" in words(timeline(trace))
 
 
@@ -128,16 +128,17 @@ def test_the_timeline_keeps_a_conflict_that_comes_after_its_log_is_full():
         y.sum().backward()
 
     marks = re.findall(
-        "saved at.*|written.*|read fails|expected.*", words(timeline(traced(run, late_trace())[0]))
+        "saved at[^:]*|written[^:]*|read fails|expected.*",
+        words(timeline(traced(run, late_trace())[0])),
     )
-    assert marks[:2] == ["saved at version 0", "written: version 1"]
-    assert marks[-2:] == ["read fails", "expected 0, found 200"] and len(marks) < 10
+    assert marks[:2] == ["saved at version 0", "written, now version 1"]
+    assert marks[-2:] == ["read fails", "expected version 0, found 200"] and len(marks) < 10
 
 
 def test_the_timeline_of_a_safe_write():
     trace, _, _ = traced(lambda: (leaf() * 2).relu_().sum().backward(), gradclinic.trace())
-    assert re.findall("written.*|saved.*|still.*", words(timeline(trace))) == [
-        "written: version 1",
+    assert re.findall("written[^:]*|saved[^:]*|still.*", words(timeline(trace))) == [
+        "written, now version 1",
         "saved at version 1",
         "still version 1",
     ]

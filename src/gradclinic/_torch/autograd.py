@@ -128,6 +128,30 @@ def saved_but_unused(node: Node, slot: str) -> bool:
     return slot.startswith("running_") and bool(getattr(node, "_saved_training", False))
 
 
+def is_python_number(tensor: Tensor) -> bool:
+    """The 2 of `x * 2` is saved as a tensor, which no name can reach."""
+    if tensor.dim() or tensor.dtype not in (torch.float64, torch.int64) or tensor.requires_grad:
+        return False
+    if tensor.is_floating_point():
+        return torch.result_type(tensor, torch.zeros((), dtype=torch.half)) != tensor.dtype
+    return torch.result_type(tensor, torch.zeros((), dtype=torch.int8)) != tensor.dtype
+
+
+def call(node: Node, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """Run a built-in node outside the engine, and shape its results as the engine would."""
+    results = node(*gradients)
+    shaped = []
+    for result, (target, position) in zip(
+        results if isinstance(results, tuple) else (results,), node.next_functions
+    ):
+        if result is not None and target is not None:
+            wanted = target._input_metadata[position]
+            result = result if wanted.dtype.is_complex else result.real
+            result = result.sum_to_size(wanted.shape).to(wanted.dtype, copy=True)
+        shaped.append(result)
+    return tuple(shaped)
+
+
 def will_run(node: Node) -> bool:
     """During backward: whether this pass wants the gradient that flows into `node`."""
     try:

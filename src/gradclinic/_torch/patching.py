@@ -9,6 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 from typing import Any
 
 import torch
@@ -43,9 +44,11 @@ class Mode(TorchFunctionMode):
     only_watches = False  # then torch may take the fast paths that any mode would turn off
 
     def around_backward(self, run: Callable[[], Any], roots: Any, create_graph: bool) -> Any:
+        __tracebackhide__ = True
         return run()
 
     def around_apply(self, run: Callable[[], Any], function: type, args: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
         return run()
 
     def for_thread(self) -> Context:
@@ -225,3 +228,11 @@ def _keeping_fast_path(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _records_a_graph(module: nn.Module, args: tuple[Any, ...]) -> bool:
     inputs = (*args, *module.parameters())
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+
+
+def replica_of(frame: FrameType) -> str | None:
+    """Such as "replica 1 on cuda:1", if this is the frame in which DataParallel runs one."""
+    code = frame.f_code
+    if code.co_name != "_worker" or "parallel_apply" not in code.co_filename:
+        return None
+    return "replica {i} on cuda:{device}".format_map(frame.f_locals)

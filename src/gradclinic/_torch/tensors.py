@@ -1,16 +1,32 @@
 """A tensor's memory and version counter, read without disturbing either."""
 
+import contextlib
 import ctypes
 import itertools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 # Inside `with quiet():` no function mode or tensor subclass sees our own torch calls.
 quiet: Any = torch._C.DisableTorchFunction
+_MODULE_INTERNALS = frozenset((*vars(nn.Module()), "_former_parameters"))
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Quiet, and also outside whatever dispatch mode, transform or grad mode the program is in."""
+    disable: Any = torch._C
+    with (
+        quiet(),
+        disable._DisableTorchDispatch(),
+        disable._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
 
 
 class Layout(NamedTuple):
@@ -138,3 +154,44 @@ def share_a_counter(first: Tensor, second: Tensor) -> bool:
         return second._version != before
     finally:
         torch._C._autograd._unsafe_set_version_counter((first,), (version,))
+
+
+def counter_handle(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares this one's counter, and keeps none of its memory alive."""
+    handle = tensor.detach()
+    handle.data = tensor.new_empty(0)
+    return handle
+
+
+@contextlib.contextmanager
+def standing_in(tensor: Tensor, values: Tensor | None, version: int | None) -> Iterator[None]:
+    """For a moment, `tensor` has other values and another version. No memory is written."""
+    memory, own_version = tensor.data, version_of(tensor)
+    try:
+        if values is not None:
+            tensor.data = values
+        if version is not None:
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+        yield
+    finally:
+        if values is not None:
+            tensor.data = memory
+        if version is not None and own_version is not None:
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (own_version,))
+
+
+def state_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """A module's own parameters, buffers, children and plain attributes. A replica's too."""
+    own = vars(module)
+    groups = (
+        own.get("_parameters", {}) | own.get("_former_parameters", {}),
+        own.get("_buffers", {}),
+        own.get("_modules", {}),
+    )
+    rebuilt = ("_flat_weight",) if isinstance(module, nn.RNNBase) else ()
+    plain = {
+        name: value
+        for name, value in own.items()
+        if name not in _MODULE_INTERNALS and name not in groups[0] and not name.startswith(rebuilt)
+    }
+    return tuple({k: v for k, v in each.items() if v is not None} for each in (*groups, plain))

@@ -12,15 +12,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..render import style
-from ..render.report import error_html, error_text, lines_html
+from ..render.report import error_html, lines_html
 from ..render.style import prose
+from ..tracing.labels import error_text, percent
 from .content import entry
-from .gradients import TOLERANCE, as_tensors, gradient_error, percent
+from .gradients import TOLERANCE, copied, gradient_error
 from .outcome import Observer, repeatable
 from .scenarios import SCENARIOS, Wrong
 from .session import show
 
 TRIALS = 3
+EDIT_HERE = "Edit the code above and run it again."
 
 
 class Verdict(NamedTuple):
@@ -60,14 +62,14 @@ def judge(name: str, answer: Any) -> Verdict:
     exercise = entry("exercise", name)
     starter, solution = (define(name, exercise[key]) for key in ("starter", "solution"))
     if answer is None or answer is ... or _code_of(answer) == _code_of(starter):
-        return Verdict("not attempted", "Not attempted yet. Edit the code above and run it again.")
+        return Verdict("not attempted", f"Not attempted yet. {EDIT_HERE}")
     if not callable(answer) or inspect.isclass(answer) != inspect.isclass(solution):
         what = "class" if inspect.isclass(solution) else "function"
         text = f"Pass the {what} `{exercise['defines']}` itself, without calling it."
         return Verdict("wrong", f"✕ Not yet. {text}")
     for seed in random.SystemRandom().sample(range(2**31), TRIALS):
         with repeatable(seed):
-            expected = {key: as_tensors(value) for key, value in SCENARIOS[name](solution).items()}
+            expected = {key: copied(value) for key, value in SCENARIOS[name](solution).items()}
         try:
             with repeatable(seed), Observer() as observer:
                 _compare(SCENARIOS[name](answer), expected)

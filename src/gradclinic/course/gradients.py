@@ -1,8 +1,8 @@
 """Compares two sets of gradients."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,37 @@ from .._torch.tensors import quiet
 TOLERANCE = 1e-4  # a relative error below this is rounding
 
 
-def as_tensors(gradients: Any) -> list[Tensor | None]:
-    """Plain CPU copies of a tensor, of a list or dict of them, or of a module's gradients."""
-    if isinstance(gradients, nn.Module):
-        gradients = [parameter.grad for parameter in gradients.parameters()]
-    elif isinstance(gradients, dict):
-        gradients = gradients.values()
+class Gradients(NamedTuple):
+    """Plain CPU copies. The keys are a dict's own, or a module's names for its parameters."""
+
+    tensors: list[Tensor | None]
+    keys: list[Any] | None = None
+    of_module: bool = False
+
+
+class Difference(NamedTuple):
+    """How one gradient differs from the right one."""
+
+    key: Any
+    position: int | None  # among the gradients that were given; None if it is not there
+    missing: bool
+    gap: float  # the squared length of the difference
+    length: float  # and of the right gradient
+
+    @property
+    def error(self) -> float:
+        return _ratio(self.gap, self.length)
+
+
+def copied(gradients: Any) -> Gradients:
+    """From a tensor, a list or dict of them, or a module."""
+    if isinstance(gradients, Gradients):
+        return gradients
+    keys, of_module = None, isinstance(gradients, nn.Module)
+    if of_module:
+        gradients = {name: parameter.grad for name, parameter in gradients.named_parameters()}
+    if isinstance(gradients, Mapping):
+        keys, gradients = list(gradients), gradients.values()
     elif isinstance(gradients, Tensor) or not isinstance(gradients, Iterable):
         gradients = [gradients]
     copies: list[Tensor | None] = []
@@ -26,29 +51,60 @@ def as_tensors(gradients: Any) -> list[Tensor | None]:
             raise TypeError(f"Expected tensors or a module, but got {type(each).__name__}.")
         with quiet():
             copies.append(None if each is None else each.detach().to_dense().cpu().clone())
-    return copies
+    return Gradients(copies, keys, of_module)
+
+
+def _positions(got: Gradients, expected: Gradients) -> list[int | None]:
+    """Where each expected gradient is in `got`: by key if their keys agree, else by order."""
+    ours, theirs = set(got.keys or ()), set(expected.keys or ())
+    alike = len(got.tensors) == len(expected.tensors)
+    renamed = (
+        alike and ours != theirs and (got.of_module or expected.of_module or not ours & theirs)
+    )
+    if got.keys is not None and expected.keys is not None and not renamed:
+        if extra := [key for key in got.keys if key not in theirs]:
+            raise ValueError(f"No gradient is expected for {', '.join(map(repr, extra[:5]))}.")
+        return [got.keys.index(key) if key in ours else None for key in expected.keys]
+    if not alike:
+        raise ValueError(f"Cannot compare {len(got.tensors)} tensors with {len(expected.tensors)}.")
+    return list(range(len(got.tensors)))
+
+
+def differences(got: Any, expected: Any) -> list[Difference]:
+    ours, theirs, found = copied(got), copied(expected), []
+    with quiet():
+        for number, position in enumerate(_positions(ours, theirs)):
+            first, second = (
+                None if position is None else ours.tensors[position],
+                theirs.tensors[number],
+            )
+            if first is not None and second is not None and first.shape != second.shape:
+                raise ValueError(f"Expected shape {tuple(second.shape)}, got {tuple(first.shape)}.")
+            wide = [torch.zeros(()) if t is None else t.to(torch.cdouble) for t in (first, second)]
+            gap, length = (float(t.abs().square().sum()) for t in (wide[0] - wide[1], wide[1]))
+            key = theirs.keys[number] if theirs.keys else None
+            if ours.keys and position is not None:
+                key = ours.keys[position]
+            found.append(
+                Difference(key, position, first is None and second is not None, gap, length)
+            )
+    return found
+
+
+def overall(found: list[Difference]) -> float:
+    return _ratio(sum(each.gap for each in found), sum(each.length for each in found))
+
+
+def _ratio(gap: float, length: float) -> float:
+    if math.isnan(gap) or (gap and not length):
+        return math.inf
+    return math.sqrt(gap / length) if gap else 0.0
 
 
 def gradient_error(got: Any, expected: Any) -> float:
     """The length of the difference over the length of `expected`: 0.34 is 34% off.
 
-    Each is a tensor, a list or dict of tensors, or a module. A missing gradient counts as zero.
+    Each is a tensor, a list or dict of tensors, or a module. Dicts are matched by key. A missing
+    gradient counts as zero.
     """
-    ours, theirs = as_tensors(got), as_tensors(expected)
-    if len(ours) != len(theirs):
-        raise ValueError(f"Cannot compare {len(ours)} tensors with {len(theirs)}.")
-    difference = length = 0.0
-    with quiet():
-        for first, second in zip(ours, theirs):
-            if first is not None and second is not None and first.shape != second.shape:
-                raise ValueError(f"Expected shape {tuple(second.shape)}, got {tuple(first.shape)}.")
-            wide = [torch.zeros(()) if t is None else t.to(torch.cdouble) for t in (first, second)]
-            difference += float((wide[0] - wide[1]).abs().square().sum())
-            length += float(wide[1].abs().square().sum())
-    if math.isnan(difference) or (difference and not length):
-        return math.inf
-    return math.sqrt(difference / length) if difference else 0.0
-
-
-def percent(error: float) -> str:
-    return "far" if math.isinf(error) else f"{100 * error:.{0 if error >= 0.1 else 2}f}%"
+    return overall(differences(got, expected))

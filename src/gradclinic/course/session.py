@@ -8,8 +8,10 @@ from typing import TypeVar
 
 import torch
 
+from ..devices.gpus import hold
 from ..render import style
-from ..render.report import error_html, error_text, lines_html
+from ..render.report import error_html, lines_html
+from ..tracing.labels import error_text
 from ..tracing.sites import ipython_shell
 from .outcome import IN_PLACE
 
@@ -29,13 +31,19 @@ def show(body: str, text: str) -> None:
         print(text)
 
 
-def setup() -> torch.device:
-    """Seed torch and return the device to work on: CUDA if there is one."""
+def setup(*, gpus: int | None = None) -> torch.device:
+    """Seed torch, load `%%steps` and `%%trace`, and return the device: CUDA if there is one.
+
+    With `gpus`, every later cell has that many: real ones if there are enough, else virtual ones.
+    """
+    held = hold(gpus)
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":  # coarse or varying rounding would drown the gradient comparisons
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
-    print(f"Ready: torch {torch.__version__} on {device}.")
+    if shell := ipython_shell():
+        shell.extension_manager.load_extension("gradclinic")
+    print(f"Ready: torch {torch.__version__} on {held or device}.")
     return device
 
 
@@ -58,10 +66,18 @@ def fails(pattern: str = IN_PLACE) -> Iterator[None]:
             style.box("bad", "It fails, as this lesson expects:", body), "\n\n".join([text, *notes])
         )
     else:
-        raise AssertionError(
-            f"This cell should fail with “{pattern}”, and it did not. If you have just fixed the "
-            "bug, well done: carry on below. Otherwise run the cells above it again."
-        )
+        raise did_not_fail(pattern)
+
+
+def did_not_fail(pattern: str) -> AssertionError:
+    """It stops an automatic run of the notebook. A learner sees the words, and no traceback."""
+    text = (
+        f"This cell should fail with “{pattern}”, and it did not. If you have just fixed the "
+        "bug, well done: carry on below. Otherwise run the cells above it again."
+    )
+    error = AssertionError(text)
+    vars(error)["_render_traceback_"] = lambda: [text]
+    return error
 
 
 def progress(items: Iterable[Item], label: str = "Training") -> Iterator[Item]:

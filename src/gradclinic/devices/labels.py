@@ -1,7 +1,9 @@
 """The labels that stand for devices, and the two ways in which the imitation says no."""
 
+import contextlib
 import itertools
 import threading
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -49,6 +51,17 @@ class Machine:
         self.count, self.legacy_broadcast = count, legacy_broadcast
         self.thread = _Thread()
         self._label = f"_gradclinic_device_{next(_machines)}"
+
+    @contextlib.contextmanager
+    def as_if(self, other: "Machine") -> Iterator[None]:
+        """For a while, have `other`'s GPUs. Tensors stay where they are."""
+        own = self.count, self.legacy_broadcast, self.thread.device
+        try:
+            self.count, self.legacy_broadcast = other.count, other.legacy_broadcast
+            self.thread.device = 0
+            yield
+        finally:
+            self.count, self.legacy_broadcast, self.thread.device = own
 
     def holder(self, thing: Any) -> Any:
         """Where the label goes: on the storage, so that views and aliases agree."""

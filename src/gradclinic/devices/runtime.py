@@ -31,7 +31,6 @@ REFUSED_METHODS: list[tuple[Any, str, str]] = [
     (torch.cuda.CUDAGraph, "__new__", "torch.cuda.CUDAGraph"),
     (torch._C.ScriptFunction, "__call__", "TorchScript"),
     (torch._C.ScriptMethod, "__call__", "TorchScript"),
-    (torch.nn.parallel.DistributedDataParallel, "__init__", "DistributedDataParallel"),
 ]
 
 
@@ -223,7 +222,15 @@ def _refusals() -> list[Patch]:
             refuse("autocast", "Turn it off inside the block.")
         set_up_autocast(self, device_type, dtype if enabled else None, enabled, cache_enabled)
 
+    set_up_ddp = torch.nn.parallel.DistributedDataParallel.__init__
+
+    def distributed(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if any(parameter.is_cuda for parameter in module.parameters()):
+            refuse("DistributedDataParallel", "Leave its model on the CPU, or use real GPUs.")
+        set_up_ddp(self, module, *args, **kwargs)
+
     return [
+        (torch.nn.parallel.DistributedDataParallel, "__init__", distributed),
         *(
             (owner, name, refusing(f"{prefix}.{name}"))
             for owner, prefix, names in REFUSED

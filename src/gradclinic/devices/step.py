@@ -1,33 +1,41 @@
-"""One forward pass of `nn.DataParallel`, taken apart and recorded as plain data."""
+"""Watches `nn.DataParallel` at work, and records each of its steps as plain data."""
 
 import contextlib
 import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import parallel_apply
 
-from .gpus import kind_in_use
+from .._torch.patching import Patch, patched
+from .._torch.tensors import state_of, unobserved
+from .attributes import LeftBehind, contents, left_behind
+from .gpus import device_of, kind_in_use
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+Wording = Callable[[Exception], str]
 
 
-class LeftBehind(NamedTuple):
-    path: str
-    device: str
-    advice: str
+class GradientSum(NamedTuple):
+    """One element of one parameter's gradient: from each replica, and as it came home."""
+
+    name: str
+    parts: list[float]
+    total: float
 
 
 @dataclass
 class Column:
     device: str
     used: bool = False
+    rows: int = 0  # of the first tensor among its arguments
     shard: list[str] = field(default_factory=list)
     output: list[str] = field(default_factory=list)
+    output_rows: int = 0
     error: str | None = None
 
 
@@ -41,43 +49,155 @@ class Step:
     left_behind: list[LeftBehind]
     output: list[str] = field(default_factory=list)
     error: str | None = None
+    gradient: GradientSum | None = None
+    backward_note: str = ""
 
 
-def run_step(model: Any, args: Any, kwargs: Any, word: Callable[[Exception], str]) -> Step:
-    wrapper = _wrapper(model)
-    module, devices = wrapper.module, wrapper.device_ids
-    step = Step(
-        kind_in_use(),
-        _arguments(module, args, kwargs),
-        [Column(f"cuda:{device}") for device in devices],
-        _count(module.parameters()),
-        _count(module.buffers()),
-        list(_left_behind(module)),
-    )
-    shards, keywords = wrapper.scatter(args, kwargs, devices)
-    if not shards:
-        shards, keywords = ((),), ({},)
-    outputs = []
-    with _undoing(module, devices):
-        replicas = wrapper.replicate(module, devices[: len(shards)]) if devices[1:] else [module]
-        for column, device, replica, shard, named in zip(
-            step.columns, devices, replicas, shards, keywords
-        ):
+@contextlib.contextmanager
+def watching(word: Wording) -> Iterator[list[Step]]:
+    """Yields a list that gains a step for each DataParallel call. The calls are not changed."""
+    watch = _Watch(word)
+    with patched(watch.patches()):
+        yield watch.steps
+
+
+class _Watch:
+    """The class and the function `data_parallel` both call these four through one module."""
+
+    def __init__(self, word: Wording) -> None:
+        self.steps: list[Step] = []
+        self._word, self._dim = word, 0
+
+    def patches(self) -> list[Patch]:
+        home = importlib.import_module("torch.nn.parallel.data_parallel")
+        watchers: dict[str, Callable[..., Any]] = {
+            "scatter_kwargs": self._scatter,
+            "replicate": self._replicate,
+            "parallel_apply": self._apply,
+            "gather": self._gather,
+        }
+        return [
+            (home, name, functools.partial(watcher, getattr(home, name)))
+            for name, watcher in watchers.items()
+        ]
+
+    def _scatter(self, scatter: Any, args: Any, kwargs: Any, devices: Any, dim: int = 0) -> Any:
+        __tracebackhide__ = True
+        shards, keywords = scatter(args, kwargs, devices, dim)
+        caller = sys._getframe(1).f_locals
+        module = (
+            caller["module"] if "module" in caller else getattr(caller.get("self"), "module", None)
+        )
+        if not isinstance(module, nn.Module):
+            module = nn.Module()
+        step = Step(
+            kind_in_use(),
+            _arguments(module, args, kwargs or {}),
+            [Column(f"cuda:{device}") for device in devices],
+            _count(module.parameters()),
+            _count(module.buffers()),
+            list(left_behind(module)),
+        )
+        for column, shard, named in zip(step.columns, shards or [()], keywords or [{}]):
             column.used, column.shard = True, _arguments(module, shard, named)
-            try:
-                outputs += parallel_apply([replica], [shard], [named], [device])
-                column.output = list(_describe("", outputs[-1]))
-            except Exception as error:
-                column.error = word(error).rpartition("\n")[2]
-    if len(outputs) < len(replicas):
-        step.error = "not reached: a replica failed"
-        return step
-    try:
-        gathered = wrapper.gather(outputs, wrapper.output_device) if devices[1:] else outputs[0]
-        step.output = list(_describe("", gathered))
-    except Exception as error:
-        step.error = word(error)
+            column.rows = _rows((shard, named), dim)
+        self.steps.append(step)
+        self._dim = dim
+        return shards, keywords
+
+    def _replicate(self, replicate: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        replicas = replicate(module, *args, **kwargs)
+        with unobserved():
+            copies = (p for each in replicas[0].modules() for p in state_of(each)[0].values())
+            broadcast = next((copy.grad_fn for copy in copies if copy.grad_fn), None)
+        if broadcast is not None and self.steps:
+            names = [name for name, _ in module.named_parameters()]
+            broadcast.register_hook(functools.partial(_note_sum, self.steps[-1], names))
+        return replicas
+
+    def _apply(self, apply: Any, replicas: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not self.steps:
+            return apply(replicas, *args, **kwargs)
+        step = self.steps[-1]
+        watched = [functools.partial(self._run, *pair) for pair in zip(replicas, step.columns)]
+        try:
+            return apply(watched, *args, **kwargs)
+        except Exception:
+            step.error = "not reached: a replica failed"
+            raise
+
+    def _run(self, replica: Any, column: Column, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            output = replica(*args, **kwargs)
+        except Exception as error:
+            column.error = self._word(error)
+            raise
+        column.output, column.output_rows = list(_describe("", output)), _rows(output, self._dim)
+        return output
+
+    def _gather(self, gather: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            gathered = gather(*args, **kwargs)
+        except Exception as error:
+            for step in self.steps[-1:]:
+                step.error = self._word(error)
+            raise
+        for step in self.steps[-1:]:
+            step.output = list(_describe("", gathered))
+        return gathered
+
+
+def _note_sum(step: Step, names: list[str], totals: Any, parts: Any) -> None:
+    """A hook on the node that copied the parameters. It picks the last one's largest gradient."""
+    with unobserved():
+        for number, total in reversed(list(enumerate(totals))):
+            own = parts[number :: len(totals)]
+            if all(_is_plain(each) for each in (total, *own)) and total.any():
+                index = [
+                    int(n) for n in torch.unravel_index(total.abs().argmax().cpu(), total.shape)
+                ]
+                *values, whole = (float(each[tuple(index)]) for each in (*own, total))
+                step.gradient = GradientSum(f"{names[number]}.grad{index or ''}", values, whole)
+                return
+
+
+def _is_plain(gradient: Tensor | None) -> bool:
+    return gradient is not None and gradient.is_floating_point() and not gradient.is_sparse
+
+
+def run_step(model: Any, args: Any, kwargs: Any, word: Wording) -> Step:
+    """Forward, and a backward pass that fills no `.grad`."""
+    wrapper = _wrapper(model)
+    with _undoing(wrapper.module, wrapper.device_ids), watching(word) as steps:
+        try:
+            output = nn.DataParallel.forward(wrapper, *args, **kwargs)
+        except Exception as error:
+            if not steps or not (steps[0].error or len(steps[0].columns) == 1):
+                raise
+            if not steps[0].error:
+                steps[0].columns[0].error, steps[0].error = word(error), "not reached"
+            return steps[0]
+        step = steps[0]
+        if len(step.columns) == 1:
+            step.output = step.columns[0].output = list(_describe("", output))
+        else:
+            step.backward_note = _backward(output, wrapper, word)
     return step
+
+
+def _backward(output: Any, model: nn.Module, word: Wording) -> str:
+    results = [each for _, each in contents("", output) if getattr(each, "requires_grad", False)]
+    wanted = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not results or not wanted:
+        return ""
+    try:
+        torch.autograd.grad(results[0].abs().square().mean(), wanted, allow_unused=True)
+    except RuntimeError as error:
+        return f"`torch.autograd.grad` on the output raised {word(error)}"
+    return "The loss here is the mean square of the output."
 
 
 def _wrapper(model: Any) -> Any:
@@ -110,7 +230,7 @@ def _undoing(module: nn.Module, devices: list[int]) -> Iterator[None]:
 
 
 def _count(tensors: Iterable[Tensor]) -> tuple[int, int]:
-    sizes = [tensor.numel() * tensor.element_size() for tensor in tensors]
+    sizes = [t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t)]
     return len(sizes), sum(sizes)
 
 
@@ -122,75 +242,18 @@ def _arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str
     return [line for name, value in named for line in _describe(name, value)]
 
 
-def _items(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, dict):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if isinstance(value, (list, tuple, set)):
-        return [(f"[{n}]", item) for n, item in enumerate(value)]
-    return []
-
-
-def _contents(path: str, value: Any, depth: int = 4) -> Iterator[tuple[str, Any]]:
-    items = _items(value) if depth else []
-    if not items:
-        yield path, value
-    for key, item in items:
-        yield from _contents(path + key, item, depth - 1)
+def _rows(value: Any, dim: int) -> int:
+    tensors = (item for _, item in contents("", value) if isinstance(item, Tensor))
+    return next((tensor.size(dim) for tensor in tensors if -tensor.dim() <= dim < tensor.dim()), 0)
 
 
 def _describe(name: str, value: Any) -> Iterator[str]:
-    contents = list(_contents(name, value))
-    if not any(isinstance(item, Tensor) for _, item in contents):
-        contents = [(name, value)]
-    for path, item in contents:
+    found = list(contents(name, value))
+    if not any(isinstance(item, Tensor) for _, item in found):
+        found = [(name, value)]
+    for path, item in found:
         label = f"`{path}` " if path else ""
         if isinstance(item, Tensor):
-            yield f"{label}{tuple(item.shape)} on {item.device}"
+            yield f"{label}{tuple(item.shape)} on {device_of(item)}"
         else:
             yield f"{label}{type(item).__name__}, not split"
-
-
-def _left_behind(model: nn.Module) -> Iterator[LeftBehind]:
-    """What a replica shares with the original, because replication copies attributes shallowly."""
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            rebuilt = isinstance(module, nn.RNNBase) and name.startswith("_flat_weight")
-            if name not in _MODULE_INTERNALS and not rebuilt:
-                for path, item in _contents(f"{prefix}.{name}".lstrip("."), value):
-                    if found := _diagnose(path, item, model):
-                        yield found
-
-
-def _diagnose(path: str, item: Any, model: nn.Module) -> LeftBehind | None:
-    if isinstance(item, Tensor):
-        fix = (
-            "Keep it in an `nn.ParameterList`."
-            if isinstance(item, nn.Parameter)
-            else ("Use `register_buffer`, or move it with `.to(x.device)` where it is used.")
-        )
-        return LeftBehind(path, str(item.device), f"is a plain tensor attribute. {fix}")
-    if isinstance(item, nn.Module):
-        fix = "is a module in a plain container. Use `nn.ModuleList` or `nn.ModuleDict`."
-        return LeftBehind(path, _home(item, model), fix)
-    if (owner := _bound_to(item)) is not None:
-        fix = (
-            "is a stored method or closure, bound to the original module, so every replica uses "
-            "the original's weights. Store a name or a flag, and look the method up in `forward`."
-        )
-        return LeftBehind(path, _home(owner, model), fix)
-    return None
-
-
-def _bound_to(item: Any) -> nn.Module | None:
-    if isinstance(item, functools.partial):
-        candidates = [_bound_to(item.func), item.func, *item.args]
-    elif inspect.isfunction(item):
-        candidates = list(inspect.getclosurevars(item).nonlocals.values())
-    else:
-        candidates = [item.__self__] if inspect.ismethod(item) else []
-    return next((each for each in candidates if isinstance(each, nn.Module)), None)
-
-
-def _home(module: nn.Module, model: nn.Module) -> str:
-    tensors = (*module.parameters(), *module.buffers(), *model.parameters())
-    return str(tensors[0].device) if tensors else "the original"

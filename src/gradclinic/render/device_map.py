@@ -1,91 +1,210 @@
-"""One DataParallel step, with a column for each device."""
+"""One DataParallel step as a picture: rows dealt out, weights copied, gradients added."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from ..devices.step import Step, run_step
+from ..devices.attributes import LeftBehind
+from ..devices.step import Column, Step, run_step
+from ..tracing.labels import error_text
 from . import style
-from .report import error_text
+from .report import error_html
 from .style import Html, escape, prose
 from .tables import size
 
+CHIPS, ARROWS = 12, 4  # at most: rows drawn one by one, and attributes drawn with an arrow
+_COLOURS = ("#3b82f6", "#f59e0b", "#22a06b", "#c061cb")
+
 _CSS = """<style>
-.gc .map { display: grid; gap: 4px 8px; margin: .5em 0; max-width: 62em; font-size: 13px; }
-.gc .map > div { padding: 5px 10px; border-radius: 6px; background: #8882;
-  overflow-wrap: anywhere; }
-.gc .map > .stage { background: none; font-weight: 700; padding-left: 0; }
-.gc .map > .device { background: #3b82f630; font-weight: 700; text-align: center; }
-.gc .map > .wide { grid-column: 2 / -1; text-align: center; }
-.gc .map > .flow { background: none; text-align: center; padding: 0; line-height: 1; }
-.gc .map > .wrong { background: #e5484d28; outline: 1.5px dashed #e5484d; }
+.gc .map { display: grid; grid-template-columns: repeat(var(--n), minmax(8.5em, 1fr));
+  column-gap: 6px; max-width: calc(var(--n) * 14em + 12em); font-size: 12.5px; line-height: 1.35;
+  text-align: center; }
+.gc .map code { font-size: 11.5px !important; padding: 0 2px; }
+.gc .map .wide, .gc .map svg { grid-column: 1 / -1; }
+.gc .map .stage { grid-column: 1 / -1; text-align: left; margin-top: 3px; }
+.gc .map svg { width: 100%; height: 14px; fill: none; stroke-width: 2; }
+.gc .map path { vector-effect: non-scaling-stroke; }
+.gc .map .card { background: #8882; padding: 2px 5px; }
+.gc .map .first { border-top: 3px solid var(--c); border-radius: 6px 6px 0 0; }
+.gc .map .last { border-radius: 0 0 6px 6px; border-top: 1px solid #8884; }
+.gc .map .wrong { background: #e5484d38; }
+.gc .map .chip { display: inline-block; min-width: 1.3em; margin: 1px; padding: 0 3px;
+  border-radius: 3px; border: 1px solid var(--c); font: 11px/1.5 var(--mono);
+  background: color-mix(in srgb, var(--c) 45%, transparent); }
+.gc .map .link { display: flex; align-items: center; white-space: nowrap; }
+.gc .map .link > i { flex: 1 0 8px; margin: 0 -8px; }
+.gc .map .link > .line { border-top: 2px solid; }
+.gc .map .link > span { margin: 0 8px; overflow: hidden; text-overflow: ellipsis; }
 </style>"""
 
 
-def device_map(model: nn.Module, /, *args: Any, **kwargs: Any) -> Html:
-    """Run one forward pass of `nn.DataParallel`, and show what each device got.
+class DeviceMap(Html):
+    def __init__(self, step: Step) -> None:
+        errors = [f"{c.device}: {c.error}" for c in step.columns if c.error]
+        lists = style.table(
+            ("", "arguments", "output"),
+            [("you pass", _lines(step.inputs), _lines(step.output))]
+            + [(c.device, _lines(c.shard), _lines(c.output)) for c in step.columns if c.used],
+        )
+        details = f"<details><summary>Every argument and output</summary>{lists}</details>"
+        super().__init__(
+            map_html(step) + "".join(map(error_html, errors[:2])) + details, _text(step)
+        )
+
+
+def device_map(model: nn.Module, /, *args: Any, **kwargs: Any) -> DeviceMap:
+    """Run one step of `nn.DataParallel`, and draw what each device got and gave.
 
     `model` is a `DataParallel`, or a module to spread over all devices. A replica's error is shown
-    in its column. Buffers and the random state are put back afterwards.
+    and not raised. No `.grad` is filled, and buffers and the random state are put back.
     """
-    step = run_step(model, args, kwargs, error_text)
-    return Html(_html(step), _text(step))
+    return DeviceMap(run_step(model, args, kwargs, error_text))
 
 
-def _lines(lines: list[str]) -> str:
-    shown = lines if len(lines) <= 6 else [*lines[:5], f"and {len(lines) - 5} more"]
-    return "<br>".join(map(prose, shown)) or "nothing"
-
-
-def _html(step: Step) -> str:
-    cells: list[str] = []
-
-    def add(stage: str, *contents: tuple[str, str]) -> None:
-        cells.append(f'<div class="stage">{stage}</div>')
-        cells.extend(f'<div class="{kind}">{content}</div>' for kind, content in contents)
-
-    arrows = [("flow", "↓" if column.used else "") for column in step.columns]
-    add("input", ("wide", _lines(step.inputs)))
-    add("", *arrows)
-    add("", *(("device", escape(column.device)) for column in step.columns))
-    add("1 scatter", *(("", _lines(c.shard) if c.used else "idle: no shard") for c in step.columns))
-    add("2 replicate", *(("", _lines(_state(step, n))) for n in range(len(step.columns))))
-    if step.left_behind:
-        add("left behind", *(_left_behind(step, column.device) for column in step.columns))
-    add("3 apply", *(_result(column.output, column.error) for column in step.columns))
-    add("", *arrows)
-    kind, content = _result(step.output, step.error)
-    add("4 gather", (f"wide {kind}", content))
-    columns = f"grid-template-columns: max-content repeat({len(step.columns)}, minmax(0, 1fr))"
-    fixes = "".join(
-        f"<p>{prose(f'`{item.path}` {item.advice}')}</p>" for item in step.left_behind[:8]
-    )
+def map_html(step: Step) -> str:
+    columns, several = step.columns, len(step.columns) > 1
+    dealt = _chips([column.rows for column in columns])
+    others = f", and {len(step.inputs) - 1} more" * (len(step.inputs) > 1)
+    given = prose(step.inputs[0]) if step.inputs else "no arguments"
+    cells = [
+        _stage("Scatter", f"deals out the rows of {given}{others}"),
+        f'<div class="wide">{"".join(dealt)}</div>',
+        _fan(columns, "M50 0L{x} 10"),
+        *_cards(
+            "first",
+            columns,
+            (f"<b>{c.device}</b><br>{chips or 'no rows'}" for c, chips in zip(columns, dealt)),
+        ),
+        *_cards("", columns, (_state(step, number) for number in range(len(columns)))),
+    ]
+    for item in step.left_behind[:ARROWS] if several else ():
+        cells += _arrow(item, columns)
+    if several and (more := len(step.left_behind) - ARROWS) > 0:
+        cells.append(f'<div class="wide card">and {more} more plain attributes</div>')
+    cells += _cards("last", columns, map(_result, columns))
+    if not several:
+        cells.append(_stage("One device:", "the model itself runs. Nothing is copied or gathered."))
+    elif step.error:
+        cells.append(_stage("Gather", f"✕ {escape(step.error)}"))
+    else:
+        joined = "".join(_chips([column.output_rows for column in columns]))
+        cells += [_fan(columns, "M{x} 0L50 10"), f'<div class="wide">{joined}</div>']
+        cells.append(_stage("Gather", f"joins the outputs: {_lines(step.output, 2, ', ')}"))
+        cells += _gradients(step)
+    grid = f'<div class="map" style="--n:{len(columns)}">{"".join(cells)}</div>'
+    fixes = "".join(f"<p>{prose(f'`{i.path}` {i.advice}')}</p>" for i in _suspects(step)[:8])
     advice = style.box("warn", "Replication does not copy these", fixes) if fixes else ""
-    grid = f'<div class="map" style="{columns}">{"".join(cells)}</div>'
-    return f'{_CSS}<p class="faint">{escape(step.kind)}</p>{grid}{advice}'
+    kind = f'<div class="faint">{escape(step.kind)}</div>'
+    return f'{_CSS}<div class="scrolls">{grid}</div>{kind}{advice}'
 
 
-def _state(step: Step, number: int) -> list[str]:
+def _lines(lines: list[str], most: int = 6, between: str = "<br>") -> str:
+    shown = (
+        lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
+    )
+    return between.join(map(prose, shown))
+
+
+def _colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def _stage(name: str, text: str) -> str:
+    return f'<div class="stage"><b>{name}</b> {text}</div>'
+
+
+def _chips(counts: list[int]) -> list[str]:
+    """Each device's rows, numbered as in the whole batch."""
+    chips = []
+    for number, (count, end) in enumerate(zip(counts, itertools.accumulate(counts))):
+        labels = list(map(str, range(end - count, end)))
+        if sum(counts) > CHIPS and count > 1:
+            labels = [f"rows {labels[0]} to {labels[-1]}"]
+        look = f'class="chip" style="--c:{_colour(number)}"'
+        chips.append("".join(f"<span {look}>{label}</span>" for label in labels))
+    return chips
+
+
+def _fan(columns: list[Column], path: str) -> str:
+    lines = (
+        f'<path d="{path.format(x=100 * (n + 0.5) / len(columns))}" stroke="{_colour(n)}"/>'
+        for n, column in enumerate(columns)
+        if column.used
+    )
+    look = 'viewBox="0 0 100 10" preserveAspectRatio="none" aria-hidden="true"'
+    return f"<svg {look}>{''.join(lines)}</svg>"
+
+
+def _cards(kind: str, columns: list[Column], contents: Iterable[str]) -> list[str]:
+    return [
+        f'<div class="card {kind}{" wrong" * (kind == "last" and bool(column.error))}" '
+        f'style="--c:{_colour(number)}">{content}</div>'
+        for number, (column, content) in enumerate(zip(columns, contents))
+    ]
+
+
+def _state(step: Step, number: int) -> str:
     if not step.columns[number].used:
-        return []
-    lines = [
-        f"{noun}s: {count} tensor{'s' * (count != 1)}, {size(nbytes)}" if count else f"no {noun}s"
-        for noun, (count, nbytes) in (("parameter", step.parameters), ("buffer", step.buffers))
+        return "idle"
+    kinds = [
+        f"{count}&nbsp;{noun}{'s' * (count != 1)}"
+        for noun, (count, _) in (("parameter", step.parameters), ("buffer", step.buffers))
+        if count
     ]
-    return [*lines, "(copies)" if number else "(the originals' memory)"]
+    if not kinds:
+        return "no parameters"
+    if not number:
+        return f"the model's own {' and '.join(kinds)}"
+    return f"<b>copies</b> of them ({size(step.parameters[1] + step.buffers[1])})"
 
 
-def _left_behind(step: Step, device: str) -> tuple[str, str]:
-    elsewhere = [item.device != device for item in step.left_behind]
-    lines = [
-        f"{'✕' if away else '✓'} `{item.path}` {'stays on' if away else 'is on'} {item.device}"
-        for item, away in zip(step.left_behind, elsewhere)
+def _arrow(item: LeftBehind, columns: list[Column]) -> list[str]:
+    """The attribute is in the first column, and each other replica points back at it."""
+    name, used = f"<code>{escape(item.path)}</code>", sum(column.used for column in columns)
+    if item.device != columns[0].device:
+        texts = (f"{name} stays on {escape(item.device)}" * column.used for column in columns)
+        return _cards("", columns, texts)
+    links = [f"<i></i><span>{name} ◀</span><i{' class=line' * (used > 1)}></i>"]
+    links += [
+        f"<i class=line></i><span>● not copied</span><i{' class=line' * (n < used - 1)}></i>"
+        * (n < used)
+        for n in range(1, len(columns))
     ]
-    return "wrong" if any(elsewhere) else "", _lines(lines)
+    return _cards("link", columns, links)
 
 
-def _result(output: list[str], error: str | None) -> tuple[str, str]:
-    return ("wrong", f"✕ {escape(error)}") if error else ("", _lines(output))
+def _result(column: Column) -> str:
+    if column.error:
+        return f"<b>✕ raises</b> {escape(column.error.partition(':')[0])}"
+    return f"gives {_lines(column.output, 2)}" if column.output else ""
+
+
+def _gradients(step: Step) -> list[str]:
+    note = [f'<div class="stage faint">{prose(step.backward_note)}</div>'] * bool(
+        step.backward_note
+    )
+    if step.gradient is None:
+        return note
+    name, parts, total = step.gradient
+    chips = [
+        f'<span class="chip" style="--c:{_colour(n)}">{p:.3g}</span>' for n, p in enumerate(parts)
+    ]
+    return [
+        _stage(
+            "Backward", f"sends each copy's gradient home to {step.columns[0].device}, and adds:"
+        ),
+        f'<div class="wide">{" + ".join(chips)} = <b>{total:.3g}</b> '
+        f"in <code>{escape(name)}</code></div>",
+        *note,
+    ]
+
+
+def _suspects(step: Step) -> list[LeftBehind]:
+    """An attribute that stays behind is no fault until a replica trips over another device."""
+    tripped = [c for c in step.columns if c.error and ("device" in c.error or "cuda" in c.error)]
+    return [item for item in step.left_behind if any(item.device != c.device for c in tripped)]
 
 
 def _text(step: Step) -> str:
@@ -94,5 +213,7 @@ def _text(step: Step) -> str:
         outcome = f"{', '.join(column.shard)} -> {column.error or ', '.join(column.output)}"
         lines.append(f"{column.device}: {outcome if column.used else 'idle'}")
     lines.append(f"gathered: {step.error or ', '.join(step.output)}")
-    lines += [f"left behind on {i.device}: `{i.path}` {i.advice}" for i in step.left_behind]
+    for item in step.left_behind:
+        advice = item.advice if item in _suspects(step) else ""
+        lines.append(f"left behind on {item.device}: `{item.path}` {advice}".strip())
     return "\n".join(lines)

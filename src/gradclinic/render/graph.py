@@ -7,21 +7,28 @@ for a cropped part, and its boxes are then filled in.
 import re
 import warnings
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..tracing.graph import Graph, Kept, Op, require_graph, snapshot
+from ..tracing.labels import node_gloss, shape_label, slot_label
 from ..tracing.sites import Site
 from ..tracing.trace import Trace, require_trace
 from . import layout, style
 from .style import Picture, shorten
 
-WHOLE, CROP = (
-    10,
-    6,
-)  # operations: a graph is drawn whole up to the first, else cropped to the second
+WHOLE, CROP = 10, 6  # operations: a graph is drawn whole up to the first, else cut to the second
+STEPPED = 6, 3  # the same, where it stands beside the stepper's code
 ROWS, LEAVES = 6, 4  # at most, for one operation
+
+
+class View(NamedTuple):
+    """A graph, and the node round which it is cropped."""
+
+    graph: Graph
+    focus: int | None
+    running: bool = False  # backward is at that node now
 
 
 def draw(output: Tensor, *, trace: Trace | None = None) -> Picture:
@@ -32,13 +39,12 @@ def draw(output: Tensor, *, trace: Trace | None = None) -> Picture:
     """
     recorder = None if trace is None else require_trace(trace, "draw(trace=...)")._recorder
     graph = snapshot(require_graph(output, "draw()"), recorder)
-    return pictures([(graph, graph.fault())])[0]
+    return pictures([View(graph, graph.fault())])[0]
 
 
-def pictures(graphs: list[tuple[Graph, int | None]]) -> list[Picture]:
-    """Draw each graph around the given operation."""
-    drawn = layout.to_svg([_dot(graph, _crop(graph, focus or 0)) for graph, focus in graphs])
-    return [Picture(_refont(svg), _summary(graph)) for svg, (graph, _) in zip(drawn, graphs)]
+def pictures(views: list[View]) -> list[Picture]:
+    drawn = layout.to_svg(list(map(_dot, views)))
+    return [Picture(_refont(svg), _summary(view.graph)) for svg, view in zip(drawn, views)]
 
 
 def _refont(svg: str) -> str:
@@ -54,21 +60,23 @@ def _summary(graph: Graph) -> str:
     if (fault := graph.fault()) is not None:
         op = graph.ops[fault]
         kept = next(kept for kept in op.kept if kept.spoiled)
-        text += f" {op.name}'s {kept.slot}: {_state(kept)}."
+        text += f" {op.name}'s {slot_label(op.name, kept.slot)}: {_state(kept)}."
     return text
 
 
-def _crop(graph: Graph, focus: int) -> set[int]:
+def _crop(graph: Graph, focus: int, whole: int, crop: int) -> set[int]:
     """The operations nearest to `focus`, favouring the way to the output, where the write is."""
     operations = {n for n, op in enumerate(graph.ops) if op.leaf_shape is None}
-    if len(operations) <= WHOLE:
+    if len(operations) <= whole:
         return operations
     users: dict[int, list[int]] = {n: [] for n in operations}
     for number in operations:
         for source in operations.intersection(graph.ops[number].inputs):
             users[source].append(number)
+    if focus not in operations:  # a leaf
+        focus = next((n for n in sorted(operations) if focus in graph.ops[n].inputs), 0)
     distances, shown = {focus: 0.0}, set[int]()
-    while distances and len(shown) < CROP:
+    while distances and len(shown) < crop:
         nearest = min(distances, key=lambda n: (distances[n], graph.ops[n].order))
         distance = distances.pop(nearest)
         shown.add(nearest)
@@ -80,7 +88,10 @@ def _crop(graph: Graph, focus: int) -> set[int]:
     return shown
 
 
-def _dot(graph: Graph, shown: set[int]) -> str:
+def _dot(view: View) -> str:
+    graph = view.graph
+    running = graph.ops[view.focus or 0] if view.running else None
+    shown = _crop(graph, view.focus or 0, *(STEPPED if running else (WHOLE, CROP)))
     boxes: list[tuple[Any, dict[str, str]]] = []
 
     def stand_in(name: str, **look: str) -> Any:
@@ -92,7 +103,7 @@ def _dot(graph: Graph, shown: set[int]) -> str:
     def ellipsis(text: str) -> Any:
         return stand_in("more", label=_label(text), style="dashed", fontcolor=style.FAINT)
 
-    cards = {n: stand_in(graph.ops[n].name, **_card(graph.ops[n])) for n in sorted(shown)}
+    cards = {n: stand_in(graph.ops[n].name, **_card(graph.ops[n], running)) for n in sorted(shown)}
     earlier = None
     for number, card in cards.items():
         sources = list(dict.fromkeys(graph.ops[number].inputs))
@@ -102,8 +113,12 @@ def _dot(graph: Graph, shown: set[int]) -> str:
             earlier = earlier or ellipsis("earlier operations")
             behind.append(earlier)
         for leaf in leaves[:LEAVES]:  # repeated at each use, which keeps the layout quick
-            label = _label(shorten(leaf.name[::-1], 30)[::-1], str(leaf.leaf_shape))
-            behind.append(stand_in("leaf", label=label, fillcolor=style.LEAF))
+            name, shape = shorten(leaf.name[::-1], 30)[::-1], shape_label(leaf.leaf_shape or ())
+            look = {"label": _label(name, shape), "fillcolor": style.LEAF}
+            if leaf is running:
+                look = {"label": _label(f"> {name}", shape), "fillcolor": style.RUNNING}
+                look["fontcolor"] = style.PAPER
+            behind.append(stand_in("leaf", **look))
         if len(leaves) > LEAVES:
             behind.append(ellipsis(f"{len(leaves) - LEAVES} more leaves"))
         card.next_functions = [(node, 0) for node in behind]
@@ -115,9 +130,8 @@ def _dot(graph: Graph, shown: set[int]) -> str:
         last.next_functions = [(cards[n], 0) for n in sorted(needed)]
 
     dot, output = _torchviz(last, graph.output_shape)
-    boxes.append(
-        (output, {"label": _label(f"output {graph.output_shape}"), "fillcolor": style.OUTPUT})
-    )
+    label = _label(f"output {shape_label(graph.output_shape)}")
+    boxes.append((output, {"label": label, "fillcolor": style.OUTPUT}))
     names = {str(id(node)): f"n{number}" for number, (node, _) in enumerate(boxes)}
     dot.body[:] = [re.sub(r"\d{6,}", lambda m: names.get(m[0], m[0]), line) for line in dot.body]
     for node, look in boxes:
@@ -163,30 +177,40 @@ def _rows(rows: list[str], colour: str, width: int = 1) -> dict[str, str]:
 
 def _state(kept: Kept) -> str:
     if kept.expected is not None:
-        return f"saved at v{kept.expected}, now v{kept.version}"
+        return f"saved at version {kept.expected}, now {kept.version}"
     if kept.changed:
         return "values changed, unnoticed"
-    return "packed by a hook" if kept.shape is None else f"v{kept.version}"
+    return "packed by a hook" if kept.shape is None else f"version {kept.version}"
 
 
 def _where(site: Site) -> str:
-    return shorten(f"{site.place}  {site.module or site.module_type or ''}".strip(), 40)
+    return shorten(site.place, 40)
 
 
-def _card(op: Op) -> dict[str, str]:
-    rows = [_row(shorten(op.name, 40), style.OPERATION, bold=True)]
-    if op.site and op.site.file:
-        rows.append(_row(_where(op.site), style.OPERATION, style.FAINT))
-    if op.site and op.site.replica:
-        rows.append(_row(op.site.replica, style.OPERATION, style.FAINT))
+def _whose(site: Site | None) -> list[str]:
+    return [shorten(part, 40) for part in site.owner.split(", ") if part] if site else []
+
+
+def _card(op: Op, running: Op | None) -> dict[str, str]:
+    title = shorten(op.name, 40)
+    rows = [_row(title, style.OPERATION, bold=True)]
+    if running:  # the same width either way, so that nothing moves from step to step
+        rows = [_row(f"{title}  ", style.OPERATION, bold=True)]
+    if op is running:
+        rows = [_row(f"> {title}", style.RUNNING, style.PAPER, bold=True)]
+    about = [node_gloss(op.name), _where(op.site) if op.site and op.site.file else ""]
+    rows += [_row(text, style.OPERATION, style.FAINT) for text in about + _whose(op.site) if text]
     listed = sorted(op.kept, key=lambda kept: not kept.spoiled)
     for kept in listed[:ROWS]:
-        name = f"{shorten(kept.slot, 24)} {'' if kept.shape is None else kept.shape}"
+        shape = "" if kept.shape is None else shape_label(kept.shape)
+        name = f"{shorten(slot_label(op.name, kept.slot), 24)} {shape}"
         if kept.spoiled:
             rows.append(_row(f"× {name}", style.SPOILED, style.SPOILED_INK, True))
             rows.append(_row(f"  {_state(kept)}", style.SPOILED, style.SPOILED_INK, True))
+            if kept.neighbour is not None:
+                rows.append(_row("  only its counter moved", style.SPOILED, style.SPOILED_INK))
         else:
-            rows.append(_row(f"{name} {_state(kept)}", style.SAVED))
+            rows.append(_row(f"{name}, {_state(kept)}".replace(" ,", ","), style.SAVED))
     if len(listed) > ROWS:
         rows.append(_row(f"and {len(listed) - ROWS} more", style.SAVED))
     if op.freed:
@@ -197,12 +221,13 @@ def _card(op: Op) -> dict[str, str]:
 
 def _add_writers(dot: Any, cards: dict[str, Op]) -> None:
     for name, op in cards.items():
-        site = next((kept.written for kept in op.kept if kept.spoiled and kept.written), None)
-        if site is not None and site.file:
-            rows = [
-                _row(f"written at {_where(site)}", style.PAPER, style.SPOILED_INK, bold=True),
-                _row(shorten(site.source or site.op, 46), style.PAPER),
-            ]
+        kept = next((kept for kept in op.kept if kept.spoiled and kept.written), None)
+        if kept and (site := kept.written) and site.file:
+            lines = [shorten(site.source or site.op, 46), *_whose(site)]
+            if kept.neighbour is not None:
+                lines += [f"writes {shorten(kept.neighbour, 40)},", "which shares the counter"]
+            rows = [_row(f"written at {_where(site)}", style.PAPER, style.SPOILED_INK, bold=True)]
+            rows += [_row(line, style.PAPER) for line in lines]
             with dot.subgraph(graph_attr={"rank": "same"}) as level:
                 level.node(name)
                 level.node(f"{name}w", **_rows(rows, style.SPOILED_INK))
@@ -213,6 +238,7 @@ def _add_writers(dot: Any, cards: dict[str, Op]) -> None:
 _LEGEND = (
     '<<table border="0" cellspacing="4" cellpadding="2"><tr>'
     f'<td bgcolor="{style.LEAF}">leaf</td><td bgcolor="{style.OPERATION}">operation</td>'
-    f'<td bgcolor="{style.SAVED}">saved, v = version</td>'
-    f'<td bgcolor="{style.SPOILED}">× written since</td></tr></table>>'
+    f'<td bgcolor="{style.SAVED}">saved</td><td bgcolor="{style.SPOILED}">× spoiled</td></tr>'
+    '<tr><td colspan="4">Forward goes down the arrows.<br/>Backward starts at the bottom.</td>'
+    "</tr></table>>"
 )

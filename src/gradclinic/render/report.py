@@ -1,7 +1,5 @@
 """A conflict's report, and an exception, as HTML."""
 
-import re
-
 from ..tracing import report
 from ..tracing.records import Conflict
 from . import style
@@ -20,12 +18,6 @@ def conflict_html(conflict: Conflict) -> str:
     ]
     body = f"{style.table((), rows)}<p>{prose(report.remedy(conflict))}</p>"
     return style.box("warn" if conflict.silent else "", report.headline(conflict), body)
-
-
-def error_text(error: BaseException) -> str:
-    """The message, less the traceback that DataParallel folds into a replica's error."""
-    text = re.sub(r"Original Traceback \(most recent call last\):\n( .*\n)*", "", str(error))
-    return f"{type(error).__name__}: {text.strip()}"
 
 
 def error_html(text: str) -> str:

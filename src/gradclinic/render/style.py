@@ -3,8 +3,11 @@
 import base64
 import html
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
+
+from .behaviour import KEEP_KEYS, on
 
 MONO = "'DejaVu Sans Mono', Menlo, Consolas, 'Liberation Mono', monospace"
 SANS = "system-ui, 'Segoe UI', 'DejaVu Sans', Arial, sans-serif"
@@ -12,11 +15,13 @@ PAPER, INK, FAINT, RULE = "#ffffff", "#1f2328", "#59636e", "#c4cad1"
 OPERATION, LEAF, OUTPUT = "#e9ecef", "#d3e8f8", "#dcf3c8"
 SAVED, SAVED_INK = "#ffe3b3", "#9a5b00"
 SPOILED, SPOILED_INK = "#ffd9d6", "#b3261e"
-FINE_INK = "#1a7f37"
+FINE_INK, RUNNING = "#1a7f37", "#2563eb"
+_DARK = "filter: invert(.9) hue-rotate(180deg);"
 
 # Text inherits the page's colour and fills are translucent, so any theme suits them.
 CSS = f"""<style>
-.gc {{ font: 14px/1.5 {SANS}; text-align: left; }}
+.gc {{ font: 14px/1.5 {SANS}; text-align: left; --mono: {MONO}; width: 100%; }}
+.gc [hidden], .gc .untrusted {{ display: none !important; }}
 .gc p {{ margin: .45em 0; }}
 .gc code, .gc pre {{ font: 12.5px/1.45 {MONO} !important; color: inherit !important; }}
 .gc code {{ background: #8882 !important; padding: 1px 4px; border-radius: 3px; border: 0; }}
@@ -40,9 +45,19 @@ CSS = f"""<style>
 .gc .faint {{ opacity: .75; font-size: 12.5px; }}
 .gc img {{ max-width: 100%; height: auto; border-radius: 6px; margin: .3em 0; }}
 .gc label {{ cursor: pointer; }}
+.gc button {{ font: inherit; color: inherit; background: #8882; border: 1px solid #8888;
+  border-radius: 4px; padding: 3px 14px; cursor: pointer; }}
+.gc button[aria-disabled=true] {{ opacity: .5; cursor: default; }}
+.gc :focus-visible {{ outline: 2px solid #3b82f6 !important; outline-offset: 1px; }}
+.gc .sides {{ display: flex; flex-wrap: wrap; gap: 0 14px; }}
+.gc .sides > div {{ flex: 1 1 340px; min-width: 0; }}
+.gc .scrolls {{ overflow-x: auto; }}
 body[data-jp-theme-light="false"] .gc img, body[data-theme="dark"] .gc img,
-html[theme="dark"] .gc img {{ filter: invert(.9) hue-rotate(180deg); }}
+html[theme="dark"] .gc img {{ {_DARK} }}
+@media (prefers-color-scheme: dark) {{ body[data-theme="auto"] .gc img {{ {_DARK} }} }}
 </style>"""
+# Jupyter strips an untrusted notebook's styles, and with them the rule that hides this.
+UNTRUSTED = '<p class="untrusted"><b>Run this cell again to get its picture and buttons.</b></p>'
 
 
 def escape(text: object) -> str:
@@ -68,25 +83,32 @@ def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     """The cells are HTML already."""
     titles = "".join(f"<th>{cell}</th>" for cell in head)
     body = "".join("<tr>" + "".join(f"<td>{c}</td>" for c in row) + "</tr>" for row in rows)
-    return f"<table>{f'<tr>{titles}</tr>' if titles else ''}{body}</table>"
+    first = f"<tr>{titles}</tr>" if titles else ""
+    return f'<div class="scrolls"><table>{first}{body}</table></div>'
+
+
+def sides(left: str, right: str) -> str:
+    """Two columns, or one above the other where there is no room."""
+    return f'<div class="sides"><div>{left}</div><div>{right}</div></div>'
 
 
 def page(body: str) -> str:
     """A whole cell output. The extra classes keep MathJax away from dollar signs in code."""
-    return f'{CSS}<div class="gc tex2jax_ignore mathjax_ignore">{body}</div>'
+    keys = on("keydown", KEEP_KEYS)
+    return f'{CSS}<div class="gc tex2jax_ignore mathjax_ignore" {keys}>{body}</div>'
 
 
 class Html:
     """Something that shows itself in a notebook, and as text elsewhere."""
 
     def __init__(self, body: str, text: str) -> None:
-        self._body, self._text = body, text
+        self.body, self._text = body, text
 
     def __repr__(self) -> str:
         return self._text
 
     def _repr_html_(self) -> str:
-        return page(self._body)
+        return page(self.body)
 
 
 class Picture(Html):
@@ -94,8 +116,11 @@ class Picture(Html):
 
     def __init__(self, svg: str, description: str) -> None:
         data = base64.b64encode(svg.encode()).decode()
-        image = f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'
-        super().__init__(image, description)
+        width = re.search(r'width="(\d+)(pt)?', svg)
+        least = int(width[1]) * (1 if width[2] else 0.8) if width else 0  # keeps its text readable
+        image = f'<img alt="{escape(description)}" style="min-width: {least:.0f}px" '
+        image += f'src="data:image/svg+xml;base64,{data}">'
+        super().__init__(f'<div class="scrolls">{image}</div>', description)
         self.svg = svg
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,12 +1,12 @@
 """Tables of what a graph keeps, and of who shares memory and counters."""
 
-import string
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from .._torch.tensors import quiet, share_a_counter, storage_of, version_of
 from ..tracing.graph import require_graph, snapshot
+from ..tracing.labels import letter
 from . import style
 from .style import Html, escape, prose
 
@@ -80,17 +80,13 @@ def versions(**tensors: Tensor) -> Table:
         memories = _groups(given, lambda a, b: storage_of(a) is storage_of(b) is not None)
         counters = _groups(given, share_a_counter)
         rows = [
-            (name, tuple(tensor.shape), _letter(memory), "none", "")
+            (name, tuple(tensor.shape), letter(memory), "none", "")
             if version_of(tensor) is None
-            else (name, tuple(tensor.shape), _letter(memory), f"#{counter + 1}", version_of(tensor))
+            else (name, tuple(tensor.shape), letter(memory), f"#{counter + 1}", version_of(tensor))
             for (name, tensor), memory, counter in zip(tensors.items(), memories, counters)
         ]
     note = "The same letter means the same block of memory; the same number, the same counter."
     return Table(("tensor", "shape", "memory", "counter", "version"), rows, note)
-
-
-def _letter(number: int) -> str:
-    return string.ascii_uppercase[number % 26] * (number // 26 + 1)
 
 
 def _groups(tensors: list[Tensor], same: Callable[[Tensor, Tensor], bool]) -> list[int]:

@@ -1,16 +1,30 @@
-"""The timeline: source lines down the side, a lane for each version counter."""
+"""The timeline: a rail for each version counter, and the lines that saved, wrote and read."""
 
+import functools
 from typing import NamedTuple
 
 from ..tracing import report
-from ..tracing.records import Conflict, Event
+from ..tracing.labels import letter, shape_label
+from ..tracing.records import Conflict, Event, Save
 from ..tracing.sites import Site
 from ..tracing.trace import Trace, require_trace
 from . import style
 from .style import Picture, escape, shorten
 
-LANES, BEFORE, AFTER, QUIET_ROWS = 3, 3, 2, 12  # at most; rows kept before a save and after a write
-TOP, ROW, SOURCE_CHARS, CHAR = 58, 46, 52, 7.8
+LANES = 3  # at most
+TEXT, RAIL, LINE = 385, 24, 16  # pixels: it is narrow enough for a phone
+_BOLD, _CODE = 'font-weight="700"', f'font-family="{style.MONO}"'
+
+
+class Room(NamedTuple):
+    """How many rows are kept: before a save, after a key event, and where all of them fit."""
+
+    before: int
+    after: int
+    whole: int
+
+
+FULL, BRIEF = Room(3, 2, 9), Room(0, 0, 5)
 
 
 class Lane(NamedTuple):
@@ -31,45 +45,75 @@ def timeline(trace: Trace) -> Picture:
     findings = require_trace(trace, "timeline()")._recorder.findings
     if findings.conflicts:
         return conflict_timeline(findings.conflicts)
-    lanes: dict[object, Lane] = {}
-    for event in findings.log:
-        if event.kind == "save" and event.save and event.lane not in lanes:
-            events = [other for other in findings.log if other.lane == event.lane]
-            lanes[event.lane] = Lane(
-                report.subject(event.save), str(tuple(event.save.shape)), events
-            )
-    lanes = {key: lane for key, lane in lanes.items() if lane.detail != "()"} or lanes  # numbers
+    lanes = _lanes(findings.log)
     if not lanes:
         raise ValueError(
             "This trace saw no tensor saved for backward. Run the forward pass inside the "
             "`with` block, with something that requires grad."
         )
-    written = sorted(lanes.values(), key=lambda lane: all(e.kind != "write" for e in lane.events))
-    shown = sorted(written[:LANES], key=lambda lane: lane.events[0].clock)
+    shown = sorted(lanes[:LANES], key=lambda lane: lane.events[0].clock)
     notes = ["No conflict."]
     if len(lanes) > LANES:
         notes.append(f"{LANES} of {len(lanes)} counters are shown.")
     if not findings.logging:
         notes.append("Only the start of the run was kept.")
-    return _picture(shown, " ".join(notes), "Timeline with no conflict.")
+    return _picture(shown, notes, "Timeline with no conflict.", FULL)
 
 
-def conflict_timeline(conflicts: list[Conflict]) -> Picture:
+def _lanes(log: list[Event]) -> list[Lane]:
+    """One for each counter that a node relies on. Those that were written come first."""
+    lanes: dict[object, Lane] = {}
+    for event in log:
+        if event.kind == "save" and event.save and event.lane not in lanes:
+            events = [other for other in log if other.lane == event.lane]
+            lanes[event.lane] = Lane(
+                report.subject(event.save), shape_label(event.save.shape), events
+            )
+    kept = [lane for lane in lanes.values() if lane.detail != shape_label(())] or lanes.values()
+    return sorted(kept, key=lambda lane: all(event.kind != "write" for event in lane.events))
+
+
+def comparison_timeline(log: list[Event], spoiled: Save | None) -> Picture | None:
+    """A run with no conflict, on the counter most like the one that another run spoiled."""
+    saves = [(e, e.save) for e in log if e.kind == "save" and e.save and e.save.shape]
+    if not saves:
+        return None
+
+    def likeness(pair: tuple[Event, Save]) -> tuple[bool, ...]:
+        save, other = pair[1], spoiled
+        if other is None:
+            return (any(e.kind == "write" and e.lane == pair[0].lane for e in log),)
+        ours, theirs = save.site, other.site
+        same_call = ours.op == theirs.op, ours.module == theirs.module, save.slot == other.slot
+        return *same_call, ours.replica == theirs.replica, ours.source == theirs.source
+
+    event, save = max(saves, key=likeness)
+    events = [other for other in log if other.lane == event.lane]
+    lane = Lane(report.subject(save), shape_label(save.shape), events, event.clock)
+    return _picture(
+        [lane], ["No write between a save and its read."], "Timeline with no conflict.", BRIEF
+    )
+
+
+def conflict_timeline(conflicts: list[Conflict], brief: bool = False) -> Picture:
     lanes = []
-    for conflict in conflicts[:LANES]:
+    for conflict in conflicts[: 1 if brief else LANES]:
         save, write, events = conflict._save, conflict._write, list(conflict._events)
-        title, detail = report.subject(save), str(tuple(save.shape))
+        title, detail = report.subject(save), shape_label(save.shape)
         if report.only_shares_a_counter(conflict):
-            title, detail = "one counter, shared", "by tensors that do not overlap"
+            title, detail = "one counter", "shared by tensors that do not overlap"
         elif write.name:
             detail = f"{write.name} {detail}"
         lanes.append(Lane(title, detail, events, *conflict._clocks))
-    more = len(conflicts) - LANES
-    note = f"{more} more conflicts are not shown." if more > 0 else ""
-    return _picture(lanes, note, "Timeline. " + report.headline(conflicts[0]).replace("`", ""))
+    more = len(conflicts) - len(lanes)
+    notes = [f"{more} more {'conflict is' if more == 1 else 'conflicts are'} not shown."] * (
+        more > 0
+    )
+    description = "Timeline. " + report.headline(conflicts[0]).replace("`", "")
+    return _picture(lanes, notes, description, BRIEF if brief else FULL)
 
 
-def _rows(lanes: list[Lane]) -> list[Row]:
+def _rows(lanes: list[Lane], room: Room) -> list[Row]:
     """One row for each call, but never two marks on one lane in a row."""
     rows: list[Row] = []
     marks = [(number, event) for number, lane in enumerate(lanes) for event in lane.events]
@@ -82,10 +126,10 @@ def _rows(lanes: list[Lane]) -> list[Row]:
         elif not _is_key(lanes[number], here[0]):  # the later one stands for both
             rows[-1].events[rows[-1].events.index((number, here[0]))] = number, event
     keys = [i for i, row in enumerate(rows) if any(_is_key(lanes[n], e) for n, e in row.events)]
-    near = {i + step for i in keys for step in range(-BEFORE if i == keys[0] else 0, AFTER + 1)}
+    near = {i + step for i in keys for step in range(-room.before * (i == keys[0]), room.after + 1)}
     kept: list[Row] = []
     for index, row in enumerate(rows):
-        if index in near or len(rows) <= 9 or (not keys and index < QUIET_ROWS):
+        if index in near or len(rows) <= room.whole or (not keys and index < room.whole):
             kept.append(row)
         elif kept and kept[-1].site is None:
             kept[-1].events.extend(row.events)
@@ -95,6 +139,8 @@ def _rows(lanes: list[Lane]) -> list[Row]:
 
 
 def _is_key(lane: Lane, event: Event) -> bool:
+    if event.kind == "read" and lane.write is None:
+        return any(each.clock == lane.save and each.save == event.save for each in lane.events)
     return event.clock in (lane.save, lane.write) or event.kind in ("failed read", "wrong read")
 
 
@@ -102,54 +148,68 @@ def _text(x: float, y: float, text: str, size: float, ink: str, more: str = "") 
     return f'<text x="{x}" y="{y}" font-size="{size}" fill="{ink}" {more}>{escape(text)}</text>'
 
 
-_BOLD, _CODE = 'font-weight="700"', f'font-family="{style.MONO}"'
-
-
-def _picture(lanes: list[Lane], note: str, description: str) -> Picture:
-    rows = _rows(lanes)
-    sides = [_side(row, SOURCE_CHARS if len(lanes) == 1 else 40) for row in rows]
-    left = 40 + max(220, *(max(len(source) * CHAR, len(where) * 6.3) for source, where in sides))
-    lane_width = 300 if len(lanes) == 1 else 205 if lanes[0].save is not None else 170
-    width, bottom = left + lane_width * len(lanes), TOP + ROW * len(rows)
-    height = bottom + (32 if note else 8)
-    parts = [f'<rect width="100%" height="100%" fill="{style.PAPER}"/>']
-    parts.append(_text(14, 42, "time runs down", 11, style.FAINT))
-    for index, (row, (source, where)) in enumerate(zip(rows, sides)):
-        top = TOP + ROW * index
-        kinds = {e.kind for n, e in row.events if row.site and _is_key(lanes[n], e)}
-        if kinds:
-            fill = style.SAVED if kinds == {"save"} else style.SPOILED
-            parts.append(
-                f'<rect y="{top}" width="100%" height="{ROW}" fill="{fill}" opacity=".45"/>'
-            )
-        parts.append(f'<path d="M0 {top}H{width}" stroke="{style.OPERATION}"/>')
-        ink = style.FAINT if lanes[0].save is not None and not kinds else style.INK
-        parts.append(_text(14, top + 20, source, 13, ink, f"{_CODE} {_BOLD if kinds else ''}"))
-        parts.append(_text(14, top + 37, where, 11, style.FAINT))
+def _picture(lanes: list[Lane], notes: list[str], description: str, room: Room) -> Picture:
+    left = RAIL * len(lanes) + 14
+    width, text, parts = left + TEXT, functools.partial(_text, left), []
+    rails = [RAIL * number + 18 for number in range(len(lanes))]
     for number, lane in enumerate(lanes):
-        x = left + lane_width * number + 16
-        parts.append(_text(x - 12, 24, shorten(lane.title, lane_width // 9), 14, style.INK, _BOLD))
-        parts.append(_text(x - 12, 42, shorten(lane.detail, lane_width // 7), 11, style.FAINT))
-        parts.append(f'<path d="M{x} {TOP}V{bottom}" stroke="{style.RULE}" stroke-width="2"/>')
-        marks = [
-            (TOP + ROW * index + ROW / 2, event)
-            for index, row in enumerate(rows)
-            for n, event in row.events
-            if n == number and row.site
-        ]
-        parts += _bands(x, lane, marks)
-        parts += [_mark(x, y, lane, event) for y, event in marks]
-    parts.append(_text(14, bottom + 21, note, 12, style.FAINT))
-    size = f'width="{width:.0f}" height="{height}" viewBox="0 0 {width:.0f} {height}"'
+        y = 20 + 18 * number
+        parts.append(text(y, shorten(f"{lane.title}: {lane.detail}", 50), 12.5, style.INK, _BOLD))
+        parts.append(
+            _text(rails[number] - 5, y, letter(number) if lanes[1:] else "↓", 13, style.FAINT)
+        )
+    top = y = 12 + 18 * len(lanes)
+    marks: list[list[tuple[float, Event]]] = [[] for _ in lanes]
+    for row in _rows(lanes, room):
+        drawn, height = _row(row, lanes, left, y)
+        parts += drawn
+        for position, (number, event) in enumerate(row.events if row.site else ()):
+            marks[number].append((y + 14 + LINE * (position + 0.5), event))
+        y += height
+    for x, lane, own in zip(rails, lanes, marks):
+        parts.append(f'<path d="M{x} {top}V{y}" stroke="{style.RULE}" stroke-width="2"/>')
+        parts += _bands(x, lane, own) + [_mark(x, at, lane, event) for at, event in own]
+    for note in [" ".join(["Time runs down.", *notes[:1]]), *notes[1:]]:
+        y += LINE
+        parts.append(_text(8, y, note, 12, style.FAINT))
+    size = f'width="{width}" height="{y + 8}" viewBox="0 0 {width} {y + 8}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="{style.SANS}">'
-    return Picture(head + "".join(parts) + "</svg>", description)
+    paper = f'<rect width="100%" height="100%" fill="{style.PAPER}"/>'
+    return Picture(f"{head}{paper}{''.join(parts)}</svg>", description)
 
 
-def _side(row: Row, width: int) -> tuple[str, str]:
+def _row(row: Row, lanes: list[Lane], left: int, top: int) -> tuple[list[str], int]:
+    """The line of code, what it did to each counter, and where it stands."""
+    text = functools.partial(_text, left)
     if row.site is None:
-        return "⋮", f"{len(row.events)} more saves, writes or reads"
-    source = row.site.source or row.site.op or "(a write that was not seen)"
-    return shorten(source, width), shorten(f"{row.site.place}  ·  {row.site.owner}".strip(" ·"), 70)
+        count = len(row.events)
+        more = (
+            "1 more save, write or read" if count == 1 else f"{count} more saves, writes or reads"
+        )
+        return [text(top + 14, f"⋮ {more}", 11.5, style.FAINT)], 20
+    kinds = {event.kind for n, event in row.events if _is_key(lanes[n], event)}
+    faded = lanes[0].save is not None and not kinds
+    source = shorten(row.site.source or row.site.op or "(a write that was not seen)", 52)
+    look = f"{_CODE} {_BOLD if kinds else ''}"
+    parts, y = [text(top + 16, source, 12, style.FAINT if faded else style.INK, look)], top + 16
+    for number, event in row.events:
+        _, ink, title, detail = _wording(event, _is_key(lanes[number], event))
+        y += LINE
+        said = f"{letter(number)}: " * (len(lanes) > 1) + title + f": {detail}" * bool(detail)
+        parts.append(text(y, shorten(said, 58), 12.5, style.FAINT if faded else ink))
+    for where in _wrapped(row.site):
+        y += LINE - 1
+        parts.append(text(y, shorten(where, 62), 11.5, style.FAINT))
+    height = y + 7 - top
+    fill = {"save": style.SAVED, "read": style.OUTPUT}.get(min(kinds, default=""), style.SPOILED)
+    band = f'<rect y="{top}" width="100%" height="{height}" fill="{fill}" opacity=".45"/>'
+    rule = f'<path d="M0 {top}H{left + TEXT}" stroke="{style.OPERATION}"/>'
+    return [band * bool(kinds), rule, *parts], height
+
+
+def _wrapped(site: Site) -> list[str]:
+    whole = " · ".join(filter(None, (site.place, site.owner)))
+    return [whole] if len(whole) <= 62 else [site.place, site.owner]
 
 
 def _bands(x: float, lane: Lane, marks: list[tuple[float, Event]]) -> list[str]:
@@ -169,13 +229,10 @@ def _bands(x: float, lane: Lane, marks: list[tuple[float, Event]]) -> list[str]:
 
 def _mark(x: float, y: float, lane: Lane, event: Event) -> str:
     key = _is_key(lane, event)
-    shape, ink, title, detail = _wording(event, key)
+    shape, ink, *_ = _wording(event, key)
     if lane.save is not None and not key:
         ink = style.FAINT
-    scale = 1.25 if key else 0.85
-    symbol = f'<g transform="translate({x} {y}) scale({scale})" fill="{ink}">{shape}</g>'
-    label = _text(x + 22, y - 2, title, 14 if key else 12, ink, _BOLD if key else "")
-    return symbol + label + _text(x + 22, y + 14, shorten(detail, 38), 11.5, style.FAINT)
+    return f'<g transform="translate({x} {y}) scale({1 if key else 0.7})" fill="{ink}">{shape}</g>'
 
 
 _STROKE = 'stroke="#fff" stroke-width="2.4" stroke-linecap="round" fill="none"'
@@ -192,11 +249,18 @@ def _wording(event: Event, key: bool) -> tuple[str, str, str, str]:
         title = "saved" if version is None else f"saved at version {version}"
         return _SAVE, style.SAVED_INK, title, report.subject(event.save) if event.save else ""
     if event.kind == "write":
-        title = "written, no bump" if version is None else f"written: version {version}"
-        detail = shorten(event.name[::-1], 38)[::-1] if event.name else f"by {event.site.op}"
+        title = (
+            "written, counter not moved" if version is None else f"written, now version {version}"
+        )
+        detail = shorten(event.name[::-1], 30)[::-1] if event.name else f"by {event.site.op}"
         return _WRITE, style.SPOILED_INK if key else style.INK, title, detail.removesuffix("by ")
     if event.kind == "failed read":
-        return _FAILED, style.SPOILED_INK, "read fails", f"expected {expected}, found {version}"
+        return (
+            _FAILED,
+            style.SPOILED_INK,
+            "read fails",
+            f"expected version {expected}, found {version}",
+        )
     if event.kind == "wrong read":
-        return _WRONG, style.SPOILED_INK, "reads wrong values", "and raises no error"
+        return _WRONG, style.SPOILED_INK, "reads wrong values", "no error is raised"
     return _READ, style.FINE_INK, "read", "" if version is None else f"still version {version}"

@@ -17,6 +17,7 @@ LOG_LIMIT = 24  # events, and as many reads again; a conflict keeps its own, how
 
 class Findings:
     def __init__(self) -> None:
+        self.log_limit = LOG_LIMIT
         self.conflicts: list[Conflict] = []
         self.log: list[Event] = []
         self.logging = True
@@ -30,7 +31,7 @@ class Findings:
     def keep(self, event: Event, memory: Memory | None) -> None:
         if self.logging:
             self.log.append(event)
-            self.logging = len(self.log) < LOG_LIMIT
+            self.logging = len(self.log) < self.log_limit
         if memory is not None:
             memory.history.append(event)
             del memory.history[:-HISTORY]
@@ -50,7 +51,7 @@ class Findings:
 
     @property
     def logging_reads(self) -> bool:
-        return len(self.log) < 2 * LOG_LIMIT
+        return len(self.log) < 2 * self.log_limit
 
     def knows(self, slot: Slot, write: Write) -> bool:
         """Whether this silent conflict would add nothing, which spares comparing its values."""

@@ -8,9 +8,11 @@ from torch import Tensor
 from .._torch import autograd
 from .._torch.autograd import Node
 from .._torch.tensors import base_of, place_of, quiet, serial_of, storage_of, version_of
+from .memory import Slot
 from .names import Namer
 from .nodes import NodeRecord, node_of
 from .recorder import Recorder
+from .records import Write
 from .sites import Locator, Site
 
 
@@ -26,6 +28,7 @@ class Kept(NamedTuple):
     storage: int | None = None
     nbytes: int = 0  # of the whole storage, since all of it stays alive
     is_parameter: bool = False
+    neighbour: str | None = None  # what was written, if that shares only the counter
 
     @property
     def spoiled(self) -> bool:
@@ -120,6 +123,7 @@ def _kept(node: Node, record: NodeRecord | None) -> list[Kept]:
             None if storage is None else serial_of(storage),
             0 if storage is None else storage.nbytes(),
             base.is_leaf and base.requires_grad,
+            _neighbour(slot, write) if slot and write and expected is not None else None,
         )
     for conflict in record.conflicts if record else ():  # still known once the node is freed
         save = conflict._save
@@ -134,3 +138,10 @@ def _kept(node: Node, record: NodeRecord | None) -> list[Kept]:
                 conflict.written,
             )
     return list(kept.values())
+
+
+def _neighbour(slot: Slot, write: Write) -> str | None:
+    saved, written = slot.save.layout, write.layout
+    if saved and written and not saved.overlaps(written) and not slot.changed_by:
+        return write.name or "another part of its memory"
+    return None

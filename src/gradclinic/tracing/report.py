@@ -6,7 +6,7 @@ import textwrap
 
 from .advice import advice, quoted
 from .records import Conflict, Keeping, Save
-from .sites import Site, file_label
+from .sites import Site, place_label
 
 WIDTH = 96
 _OPERANDS = ("self", "input", "other", "mat1", "mat2", "tensor1", "tensor2", "exponent", "vec")
@@ -28,7 +28,7 @@ def rows(sites: list[tuple[str, Site]]) -> list[tuple[str, str, str, str]]:
         if site.caller:
             file, line = site.caller
             source = linecache.getline(file, line).strip()
-            found.append(("  from", f"{file_label(file)}:{line}", source, ""))
+            found.append(("  from", place_label(file, line), source, ""))
     return found
 
 

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._torch.patching import replica_of
+
 HIDDEN, LIBRARY, USER, GENERATED = range(4)
 COMPILED = "a compiled graph"  # the op of every call made inside one
+SHOWN = "<program "  # starts the file name of code that is shown beside its own reports
 
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -36,8 +39,8 @@ class Site(NamedTuple):
 
     @property
     def place(self) -> str:
-        """`model.py:14`, or `In[3]:14` in a notebook."""
-        return f"{file_label(self.file)}:{self.line}" if self.file else "(line not seen)"
+        """`model.py:14`, or `cell [3], line 14` in a notebook."""
+        return place_label(self.file, self.line) if self.file else "(line not seen)"
 
     @property
     def source(self) -> str:
@@ -45,8 +48,8 @@ class Site(NamedTuple):
 
     @property
     def owner(self) -> str:
-        """The module that was running, such as `blocks.1.bn (BatchNorm2d), replica 1 on cuda:1`."""
-        module = f"{self.module} ({self.module_type})" if self.module else self.module_type
+        """The module that was running, such as `layer 1.bn (BatchNorm2d), replica 1 on cuda:1`."""
+        module = f"layer {self.module} ({self.module_type})" if self.module else self.module_type
         return ", ".join(filter(None, (module, self.replica)))
 
 
@@ -136,8 +139,8 @@ def _entry_to_compiled_code(frame: FrameType | None) -> FrameType | None:
 
 def _replica(frame: FrameType | None) -> str:
     while frame is not None:
-        if frame.f_code.co_name == "_worker" and "parallel_apply" in frame.f_code.co_filename:
-            return "replica {i} on cuda:{device}".format_map(frame.f_locals)
+        if replica := replica_of(frame):
+            return replica
         frame = frame.f_back
     return "a replica"
 
@@ -148,15 +151,22 @@ def ipython_shell() -> Any:
     return ipython and ipython.get_ipython()
 
 
-def file_label(file: str) -> str:
-    """The file's name, or `In[n]` if it holds a notebook cell."""
+def cell_label(file: str) -> str | None:
+    """`cell [3]`, by the number in front of the notebook cell, if `file` holds one."""
     shell = ipython_shell()
-    if shell is not None and ("ipykernel_" in file or file.startswith("<ipython-input")):
-        text = "".join(linecache.getlines(file)).strip()
-        history = shell.history_manager
-        cells = list(enumerate(zip(history.input_hist_raw, history.input_hist_parsed)))
-        for number, forms in reversed(cells):
-            if text and any(form.strip().endswith(text) for form in forms):
-                return f"In[{number}]"
-        return "cell"
-    return os.path.basename(file)
+    if shell is None or not ("ipykernel_" in file or "ipython-input" in file):
+        return None
+    text = "".join(linecache.getlines(file)).strip()
+    history = shell.history_manager
+    cells = list(enumerate(zip(history.input_hist_raw, history.input_hist_parsed)))
+    for number, forms in reversed(cells):
+        if text and any(form.strip().endswith(text) for form in forms):
+            return f"cell [{number}]"
+    return "a cell"
+
+
+def place_label(file: str, line: int | None) -> str:
+    if file.startswith(SHOWN):
+        return f"line {line}"
+    cell = cell_label(file)
+    return f"{cell}, line {line}" if cell else f"{os.path.basename(file)}:{line}"

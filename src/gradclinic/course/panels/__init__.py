@@ -1,0 +1,1 @@
+"""Switch panels: each state's program, its run and verdict, and the controls round them."""

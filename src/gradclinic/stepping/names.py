@@ -1,0 +1,88 @@
+"""Finds the tensors and arrays behind a variable, each with the expression that reaches it."""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._torch.tensors import base_of, state_of
+from ..devices.gpus import device_of
+from .records import Kind
+
+DEPTH, ITEMS = 3, 32  # containers within containers, and items of each
+
+
+class Named(NamedTuple):
+    name: str
+    scope: str
+    kind: Kind
+    value: Any
+    home: str | None = None  # for memory that torch's own code made, and no virtual GPU labelled
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    """`isinstance` can run a proxy's own code."""
+    return issubclass(type(value), kind)
+
+
+def find(scopes: Iterable[tuple[str, dict[str, Any]]]) -> list[Named]:
+    """Every variable that is a tensor is listed. A container is opened under its first name."""
+    opened: set[int] = set()
+    found: list[Named] = []
+    for scope, variables in scopes:
+        for name, value in variables.items():
+            for path, kind, each in _within(name, value, DEPTH, opened):
+                home = device_of(found[-1].value) if kind == "gradient" else None
+                found.append(Named(path, scope, kind, each, home))
+    return found
+
+
+def _within(path: str, value: Any, depth: int, opened: set[int]) -> Iterator[tuple[str, Kind, Any]]:
+    if is_a(value, Tensor):
+        is_view = base_of(value) is not value
+        kind: Kind = "parameter" if is_a(value, nn.Parameter) else "view" if is_view else "name"
+        yield path, kind, value
+        if not is_view and (value.is_leaf or value.retains_grad) and id(value) not in opened:
+            opened.add(id(value))
+            if value.grad is not None:
+                yield f"{path}.grad", "gradient", value.grad
+    elif (numpy := sys.modules.get("numpy")) and is_a(value, numpy.ndarray):
+        yield path, "array", value
+    elif depth and id(value) not in opened:
+        opened.add(id(value))
+        if is_a(value, nn.Module):
+            yield from _in_module(path, value, depth, opened)
+        for key, item in itertools.islice(_items(value), ITEMS):
+            yield from _within(path + key, item, depth - 1, opened)
+
+
+def _in_module(
+    path: str, module: nn.Module, depth: int, opened: set[int]
+) -> Iterator[tuple[str, Kind, Any]]:
+    parameters, buffers, children, plain = state_of(module)
+    for name, tensor in parameters.items():
+        for found, kind, value in _within(member(path, name), tensor, depth, opened):
+            yield found, kind if kind == "gradient" else "parameter", value
+    for name, tensor in buffers.items():
+        yield member(path, name), "buffer", tensor
+    for name, value in plain.items():
+        yield from _within(member(path, name), value, depth - 1, opened)
+    for name, child in children.items():
+        yield from _within(member(path, name), child, depth, opened)
+
+
+def member(path: str, name: str) -> str:
+    """`net[0].weight` for `net` and `0.weight`."""
+    return path + re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", f".{name}")
+
+
+def _items(value: Any) -> Iterator[tuple[str, Any]]:
+    if is_a(value, dict):
+        yield from ((f"[{k!r}]", item) for k, item in value.items() if type(k) in (str, int))
+    elif is_a(value, (list, tuple)) or type(value).__name__ == "deque":
+        yield from ((f"[{n}]", item) for n, item in enumerate(value))
+    elif type(value).__module__ == "__main__" and not is_a(value, (type, nn.Module)):
+        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
