@@ -90,7 +90,7 @@ def test_the_magic_shows_report_timeline_and_graph(shell, body):
     with capture_output() as captured:
         result = shell.run_cell("%%trace\ny = y.exp()\n" + body, store_history=True)
     page = captured.outputs[0].data["text/html"]
-    assert f"In[{number}]:3" in page and page.count("<img") == 2
+    assert f"cell [{number}], line 3" in page and page.count("<img") == 2
     assert (IN_PLACE in str(result.error_in_exec)) == (body == LOUD)
 
 
@@ -98,3 +98,27 @@ def test_the_magic_keeps_the_cells_names_and_value(shell):
     with capture_output() as captured:
         assert shell.run_cell("%%trace\nanswer = 41\nanswer + 1").result == 42
     assert shell.user_ns["answer"] == 41 and "No backward" in captured.outputs[0].data["text/html"]
+
+
+def test_steps_leaves_the_cells_names_and_value(shell):
+    with capture_output() as captured:
+        assert shell.run_cell("%%steps\nz = torch.ones(2)\nz += 1\nz.tolist()").result == [2, 2]
+    assert "Step 1 of 3" in captured.outputs[0].data["text/html"]
+    assert shell.user_ns["z"]._version == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "body", "raised"),
+    [
+        ("", LOUD, RuntimeError),
+        ("--fails", LOUD, type(None)),
+        ("--fails", "1 / 0", ZeroDivisionError),
+        ("--fails", "y.sum().backward()", AssertionError),
+        ('--fails "by zero"', "1 / 0", type(None)),
+    ],
+)
+def test_steps_are_shown_and_only_an_expected_error_is_forgiven(shell, flags, body, raised):
+    with capture_output() as captured:
+        result = shell.run_cell(f"%%steps {flags}\ny = y.exp()\n{body}")
+    assert type(result.error_in_exec) is raised
+    assert "Step 1 of" in captured.outputs[0].data["text/html"]

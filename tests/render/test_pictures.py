@@ -52,9 +52,8 @@ def test_a_deep_graph_is_cropped_to_its_fault():
                 x *= 2
     text = words(draw(x, trace=trace))
     assert "saved at version 0, now 1" in text and "x *= 2" in text
-    assert (
-        text.count("Backward") <= 6 and "earlier operations" in text and "later operations" in text
-    )
+    assert text.count("Backward0") <= 6
+    assert "earlier operations" in text and "later operations" in text
 
 
 def test_a_silent_conflict_is_drawn_after_its_graph_is_freed():

@@ -217,7 +217,7 @@ def test_nothing_is_left_patched(ending):
         "m = torch.ones(3, device='meta', requires_grad=True)\nm.exp().sum().backward()",
         "with torch.inference_mode():\n    a = torch.ones(2)\n    a += 1\n    b = a[:1]",
         "g = torch.func.vmap(torch.func.grad(lambda v: v.sin().sum()))(torch.ones(2, 3))",
-        "c = torch.tensor([1j], requires_grad=True)\nd = c.conj().exp()\nd.data += 1\nd.abs().backward()",
+        "c = torch.tensor([1j], requires_grad=True).conj().exp()\nc.data += 1\nc.abs().backward()",
         "e, n = torch.empty(0), torch.tensor([torch.nan, torch.inf])\nb = n > 0\ne.resize_(3)",
         "a = torch.ones(4)\nb = a.view(torch.uint8)\na.data = torch.zeros(2).half()",
         "lazy = nn.LazyLinear(2)\nlazy(torch.ones(1, 3)).sum().backward()",

@@ -1,6 +1,7 @@
 """Runs a program that a learner has edited. Whatever it does, the panel and the notebook go on."""
 
 import contextlib
+import linecache
 import re
 import threading
 import time
@@ -37,6 +38,10 @@ def run_edited(
     deadline = time.monotonic() + SECONDS
 
     def watch_the_clock(frame: FrameType, event: str) -> None:
+        # A loop on a single line may never start a new line.
+        frame.f_trace_opcodes = "while" in linecache.getline(
+            frame.f_code.co_filename, frame.f_lineno
+        )
         if time.monotonic() > deadline:
             raise Stopped(f"The program was still running after {SECONDS} s.")
 
@@ -47,10 +52,8 @@ def run_edited(
             )
         namespace = program.namespace | pins
         values = dict(program.values)
-        for scope in (
-            namespace,
-            values,
-        ):  # a slip must not reach the notebook's own tensors
+        # A slip must not reach the notebook's own tensors.
+        for scope in (namespace, values):
             for word in scope.keys() & set(re.findall(r"\w+", text)):
                 if type(scope[word]) is Tensor and not scope[word].requires_grad:
                     scope[word] = scope[word].clone()

@@ -70,12 +70,8 @@ class Live:
         name: str,
         run_edited: Callable[[State, str], Page],
     ) -> None:
-        self._options, self._pages, self._guess, self._run_edited = (
-            options,
-            pages,
-            guess,
-            run_edited,
-        )
+        self._options, self._pages, self._guess = options, pages, guess
+        self._run_edited = run_edited
         self._tried: dict[State, str] = {}  # with what is said of the guess
         self._drafts: dict[State, str] = {}
         self._switches = [

@@ -22,9 +22,7 @@ class Program(NamedTuple):
 
     text: str
     name: str
-    values: dict[
-        str, Any
-    ]  # the free names that are not globals: options, and a closure's variables
+    values: dict[str, Any]  # free names that are not globals: options, a closure's variables
     namespace: dict[str, Any]
 
     def load(self, file: str) -> Callable[[], Any]:
@@ -59,6 +57,8 @@ def program_for(function: Callable[..., Any], state: dict[str, Any]) -> Program:
         with contextlib.suppress(ValueError):  # it has no value yet
             values[name] = cell.cell_contents
     name = getattr(definition, "name", "state")
+    while name in {*values, *bound.arguments}:
+        name += "_"
     body = copy.deepcopy(
         definition.body if isinstance(definition.body, list) else [ast.Return(definition.body)]
     )

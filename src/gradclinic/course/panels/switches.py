@@ -70,9 +70,8 @@ def switches(
             unexpected.add_note(f"switches() did not expect this error, in the state {where}.")
             raise
 
-    for (
-        right
-    ) in rights.values():  # now, for an edit of a failing state: later cells may rebind names
+    # An edit of a failing state needs its reference too, and later cells may rebind names.
+    for right in rights.values():
         with contextlib.suppress(Exception):
             right()
     base = baseline(list(outcomes.values()))
@@ -80,9 +79,8 @@ def switches(
     editor.follow_cells()
 
     def run_edited(state: State, text: str) -> Page:
-        return pages([editor.run_edited(programs[state], text, pins[state], rights[state])], base)[
-            0
-        ]
+        outcome = editor.run_edited(programs[state], text, pins[state], rights[state])
+        return pages([outcome], base)[0]
 
     shown = dict(zip(outcomes, pages(list(outcomes.values()), base)))
     return Panel({name: list(labels) for name, labels in choices.items()}, shown, guess, run_edited)
