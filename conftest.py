@@ -1,4 +1,4 @@
-"""`--gpu`: the run that a GPU runner makes."""
+"""`--gpu`, the run that a GPU runner makes, and the claims that follow a notebook's cells."""
 
 import pytest
 
@@ -24,3 +24,13 @@ def pytest_report_header(config):
 
         names = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
         return f"torch {torch.__version__} on {', '.join(names)}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    if item.path.suffix == ".ipynb":
+        from notebook_claims import check_claims
+
+        check_claims(item)
+    return result

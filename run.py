@@ -3,7 +3,7 @@
 python run.py lab            open the course in JupyterLab
 python run.py test [--gpu]   run every test and notebook; --gpu needs CUDA and adds the GPU tests
 python run.py site           build the course and the manual into build/site
-python run.py stamp [URL]    write the project's address into the badges and set-up cells
+python run.py stamp [URL]    write the badges, set-up cells and tables from their sources
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Writes the project's address into the badges and the notebooks' set-up cells.
+"""Writes what has one source into every page: the badges, the set-up cells and the tables.
 
 `python run.py stamp https://github.com/OWNER/NAME` sets the address in pyproject.toml first.
 """
@@ -7,10 +7,11 @@ import json
 import re
 import sys
 import tomllib
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from tables import NOTEBOOKS, ROOT, TABLES
+
 BADGES = re.compile(r"<!-- badges -->.*?<!-- /badges -->", re.DOTALL)
+SET_UP = re.compile(r"\A.*importlib\.invalidate_caches\(\)\n", re.DOTALL)
 
 
 def badges(address, notebook):
@@ -30,12 +31,25 @@ def rewrite(path, change):
     path.write_text(change(path.read_text(encoding="utf-8")), encoding="utf-8", newline="\n")
 
 
+def with_tables(text, folder):
+    """`folder` leads from the page to the notebooks."""
+    for name, table in TABLES.items():
+        if found := re.search(f"(?s)<!-- {name} -->(.*?)<!-- /{name} -->", text):
+            text = f"{text[: found.start(1)]}\n\n{table(folder)}\n\n{text[found.end(1) :]}"
+    return text
+
+
 def stamp_notebook(path, address):
+    set_up = (ROOT / ".github/set_up_cell.txt").read_text(encoding="utf-8")
+    set_up = set_up.replace('ADDRESS = ""', f'ADDRESS = "{address}"')
+
     def change(text):
         notebook = json.loads(text)
         for cell in notebook["cells"]:
-            source = BADGES.sub(badges(address, path.name), "".join(cell["source"]))
-            source = re.sub(r'ADDRESS = ".*"', f'ADDRESS = "{address}"', source)
+            source = with_tables(BADGES.sub(badges(address, path.name), "".join(cell["source"])), "")
+            if "setup" in cell["metadata"].get("tags", ()):
+                source = SET_UP.sub(set_up, source)
+                cell["metadata"] |= {"cellView": "form", "jupyter": {"source_hidden": True}}
             cell["source"] = source.splitlines(keepends=True)
         return json.dumps(notebook, indent=1, ensure_ascii=False, sort_keys=True) + "\n"
 
@@ -49,10 +63,12 @@ def main(arguments):
     if arguments[1:] or not re.fullmatch(r"(https://github\.com/[\w.-]+/[\w.-]+)?", address):
         sys.exit(f"Give one address like https://github.com/OWNER/NAME, not {arguments or stored}.")
     rewrite(settings, lambda text: re.sub(r'(?m)^address = ".*"', f'address = "{address}"', text))
-    notebooks = sorted((ROOT / "notebooks").glob("*.ipynb"))
-    for path in notebooks:
+    for path in NOTEBOOKS:
         stamp_notebook(path, address)
-    rewrite(ROOT / "README.md", lambda text: BADGES.sub(badges(address, notebooks[0].name), text))
+    first = badges(address, NOTEBOOKS[0].name)
+    rewrite(ROOT / "README.md", lambda text: with_tables(BADGES.sub(first, text), "notebooks/"))
+    for page in (ROOT / "docs").glob("*.md"):
+        rewrite(page, lambda text: with_tables(text, "../notebooks/"))
     print(f"Stamped {address}." if address else "There is no address, so there are no badges.")
 
 

@@ -1,6 +1,8 @@
 """Runs the notebooks, and builds them and the manual into build/site."""
 
+import json
 import re
+import runpy
 import shutil
 import sys
 import tempfile
@@ -11,6 +13,7 @@ from nbclient import NotebookClient
 from sphinx.cmd.build import build_main
 
 from gradclinic.course.exercises import EDIT_HERE
+from gradclinic.render.style import prose
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE, SITE = ROOT / "build" / "site-source", ROOT / "build" / "site"
@@ -41,6 +44,18 @@ def executed(path):
     return notebook
 
 
+def chart_script():
+    """The chart, for finder.js."""
+    tables, rows = runpy.run_path(str(ROOT / ".github" / "tables.py")), []
+    for row in tables["chart_rows"]():
+        parts = {"You see": row.get("see"), "The cause": row["cause"], "The fix": row["fix"]}
+        html = "".join(f"<p><b>{k}:</b> {prose(text)}.</p>" for k, text in parts.items() if text)
+        lesson = f"notebooks/{tables['NOTEBOOKS'][row['lesson']].stem}.html"
+        html += f'<p><a href="{lesson}">Learn it in notebook {row["lesson"]}</a></p>'
+        rows.append({"error": row.get("error"), "clue": row.get("clue"), "html": html})
+    return f"const CHART = {json.dumps(rows, indent=1)};\n"
+
+
 def main(sphinx_options):
     for folder in (SOURCE, SITE):
         shutil.rmtree(folder, ignore_errors=True)
@@ -48,6 +63,7 @@ def main(sphinx_options):
     for page in SOURCE.glob("*.md"):
         text = page.read_text(encoding="utf-8").replace("../notebooks/", "notebooks/")
         page.write_text(text, encoding="utf-8")
+    (SOURCE / "chart.js").write_text(chart_script(), encoding="utf-8")
     (SOURCE / "notebooks").mkdir()
     for path in sorted((ROOT / "notebooks").glob("*.ipynb")):
         print(f"Running {path.name}", flush=True)

@@ -5,7 +5,8 @@ extensions = ["myst_nb"]
 exclude_patterns = [".doctrees"]
 html_theme = "furo"
 html_show_copyright = html_copy_source = False
-html_static_path, html_css_files = ["site.css"], ["site.css"]
+html_css_files, html_js_files = ["site.css"], ["chart.js", "finder.js"]
+html_static_path = html_css_files + html_js_files
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"

@@ -1,104 +1,56 @@
+import inspect
+import sys
+
 import pytest
+import torch
+from torch import nn
 
 from gradclinic.course import check, hints
-from gradclinic.course.content import entries
-from gradclinic.course.exercises import define, judge
+from gradclinic.course.content import define, entries, source_of
+from gradclinic.course.judging import judge
 
 EXERCISES = entries("exercise")
 
-# Tempting answers, each as one replacement in the starter or in the solution.
-WRONG = [
-    (
-        "sigmoid-function",
-        "solution",
-        "ctx.save_for_backward(y)",
-        "ctx.save_for_backward(y.clone())",
-    ),
-    ("sigmoid-function", "solution", "grad * y", "y"),
-    ("lean-relu", "starter", "save_for_backward(x)", "save_for_backward((x > 0).float())"),
-    ("lean-relu", "solution", "x.clamp(", "x.data.clamp_("),
-    ("repair-gate", "starter", "gate[:, 0]", "gate[:, 0].clone()"),
-    ("repair-gate", "starter", "gate[:, 0]", "gate.data[:, 0]"),
-    ("keep-safe-writes", "solution", "out += v", "out = out + v"),
-    ("keep-safe-writes", "starter", "weights *=", "weights.data *="),
-    ("copying-flip", "starter", "out = clips\n", "out = clips.data\n"),
-    ("copying-flip", "starter", "out = clips\n", "out = clips.view_as(clips)\n"),
-    ("copying-flip", "solution", "clips.clone()", "clips.detach().clone()"),
-    ("real-test", "solution", "assert torch.equal(clips, x)", "assert False"),
-    ("real-test", "solution", "assert torch.autograd.gradcheck", "print"),
-    ("real-test", "solution", "torch.equal(flip(clips), expected)", "flip(clips) is not None"),
-    ("hedge-update", "starter", "        optimizer.step()", "    optimizer.step()"),
-    ("hedge-update", "solution", "(alpha * losses).sum()", "losses.mean()"),
-    ("hedge-update", "solution", "optimizer.zero_grad()", "pass"),
-    ("actor-critic", "solution", "inputs=list(actor.parameters())", ""),
-    ("actor-critic", "starter", "actor_loss.backward()", "actor_loss.backward(retain_graph=True)"),
-    ("straight-through", "solution", "p + (p.round() - p).detach()", "p.round()"),
-    ("straight-through", "starter", "p.data", "p.detach()"),
-    ("safe-function", "solution", "grad * 3 * x**2", "grad.mul_(3 * x**2)"),
-    ("safe-function", "starter", "grad *=", "grad = grad *"),
-    ("threaded-apply", "solution", "set_grad_enabled(grad_enabled)", "enable_grad()"),
-    ("threaded-apply", "solution", "raise result", "pass"),
-    ("threaded-apply", "solution", "return results", "return results[::-1]"),
-    ("batch-loss", "starter", ".mean()", ".sum()"),
-    ("batch-loss", "starter", ".mean()", ".sum() / len(shard_sizes)"),
-    ("move-template", "starter", "template.cuda()", "nn.Parameter(template)"),
-    ("move-template", "starter", "unsqueeze(1)", "unsqueeze(1).cuda()"),
-    ("left-behind", "starter", "self.finish(x)", "self.project(x)"),
-    (
-        "left-behind",
-        "starter",
-        "[nn.Linear(4, 4).cuda() for _ in range(2)]",
-        "nn.ModuleList(nn.Linear(4, 4) for _ in range(2))",
-    ),
-    ("move-model", "starter", "FloatTensor)", "FloatTensor).eval()"),
-    ("move-model", "solution", ", torch.float32", ""),
-    ("own-counters", "solution", "piece.clone()", "piece.data"),
-    ("own-counters", "solution", "piece.clone()", "piece.view_as(piece)"),
-    ("two-views", "starter", "model(first)", "model(first).clone()"),
-    ("two-views", "starter", "model(first)", "model(first).detach()"),
-    ("two-views", "starter", "model(first)", "model.eval()(first)"),
-    ("rank-loss", "solution", " * world_size", ""),
-    ("mystery-1", "starter", "features -=", "features.data -="),
-    ("mystery-2", "starter", "total +=", "total = total +"),
-    ("mystery-2", "starter", "taken.scatter_", "taken.data.scatter_"),
-    ("mystery-3", "starter", "optimizer.step()", "optimizer.step(); state = state.clone()"),
-    ("mystery-3", "solution", "state.detach()", "None"),
-    ("mystery-4", "starter", "as_tensor", "from_numpy"),
-    ("mystery-5", "starter", "gain *= 0.5", "gain = gain * 0.5"),
-    ("mystery-6", "starter", "(x, class_weights)\n", "(x, class_weights=class_weights)\n"),
-]
+
+def answers(kind):
+    return [
+        pytest.param(name, answer, id=f"{name}-{number}")
+        for name, exercise in EXERCISES.items()
+        for number, answer in enumerate(exercise[kind])
+    ]
 
 
 def verdict(name, source):
     return judge(name, define(name, source))
 
 
+def seen(capsys, name, *edits):
+    check(name, define(name, source_of(name, {"starter": edits})))
+    return capsys.readouterr().out
+
+
 @pytest.mark.parametrize("name", EXERCISES)
-def test_the_solution_passes_and_the_starter_is_not_attempted(name):
+def test_the_solution_passes_and_the_starter_shows_its_symptom(name):
     exercise = EXERCISES[name]
-    assert verdict(name, exercise["solution"]).kind == "passed"
-    assert verdict(name, "# a comment\n" + exercise["starter"]).kind == "not attempted"
-    assert len(exercise["hints"]) >= 2 and any(wrong[0] == name for wrong in WRONG)
+    solved = verdict(name, source_of(name))
+    assert solved.kind == "passed", solved
+    untouched = verdict(name, "# a comment\n" + exercise["starter"])
+    assert untouched.kind == "not attempted" and untouched.text and not untouched.conflicts
+    assert len(exercise["hints"]) >= 2 and exercise["level"] in (1, 2, 3)
+    assert exercise["others"] and len(exercise["mistakes"]) >= 2
 
 
-@pytest.mark.parametrize(("name", "base", "old", "new"), WRONG)
-def test_tempting_answers_are_rejected(name, base, old, new):
-    assert old in EXERCISES[name][base]
-    assert verdict(name, EXERCISES[name][base].replace(old, new)).kind == "wrong"
+@pytest.mark.parametrize(("name", "answer"), answers("others"))
+def test_a_right_answer_of_another_form_passes(name, answer):
+    assert source_of(name, answer) != source_of(name)
+    found = verdict(name, source_of(name, answer))
+    assert found.kind == "passed", found
 
 
-@pytest.mark.parametrize(
-    ("name", "old", "new"),
-    [
-        ("move-template", "return self.template", "return self.template.to(code.device)"),
-        ("mystery-1", "maps.flatten(1)", "maps.flatten(1).clone()"),
-        ("mystery-2", "masked_fill(taken,", "masked_fill(taken.clone(),"),
-        ("mystery-4", "position += move", "position = position + move"),
-        ("move-model", "type(torch.cuda.FloatTensor)", "float().cuda()"),
-    ],
-)
-def test_other_right_answers_pass(name, old, new):
-    assert verdict(name, EXERCISES[name]["starter"].replace(old, new)).kind == "passed"
+@pytest.mark.parametrize(("name", "answer"), answers("mistakes"))
+def test_a_tempting_answer_is_rejected_and_its_mistake_named(name, answer):
+    found = verdict(name, source_of(name, answer))
+    assert (found.kind, found.mistake) == ("wrong", answer.get("says", "")), found
 
 
 @pytest.mark.parametrize("name", EXERCISES)
@@ -107,9 +59,63 @@ def test_a_malformed_answer_gets_help(name):
         assert judge(name, answer).kind == "wrong"
 
 
-def test_what_a_learner_sees(capsys):
-    check("repair-gate", lambda a, b: a * b)
+def test_an_answer_that_exits_gets_a_verdict():
+    assert judge("repair-gate", lambda *args: sys.exit(0)).error == "SystemExit: 0"
+
+
+def test_an_error_comes_with_the_learners_line_and_print(capsys):
+    text = seen(capsys, "first-fix", "y *= 3", "print('so far', y.shape)\n    y = y * three")
+    assert "NameError" in text and "At line 4: y = y * three" in text
+    assert "so far torch.Size([4])" in text
+
+
+def test_the_line_is_found_inside_a_replica(capsys):
+    text = seen(capsys, "move-template", "unsqueeze(1)", "unsqueeze(1) * 1")
+    assert "At line 8: return self.template +" in text
+
+
+def test_wrong_numbers_stand_beside_the_right_ones_and_never_change(capsys):
+    text = seen(capsys, "first-fix", "y *= 3", "y = y * 6")
+    assert "the result is 2 times what it should be" in text
+    yours, expected = (
+        [float(number) for number in line.split()[1:]]
+        for line in text.splitlines()
+        if line.startswith(("yours:", "expected:"))
+    )
+    assert yours == pytest.approx([2 * number for number in expected], rel=1e-3)
+    torch.rand(5)
+    assert seen(capsys, "first-fix", "y *= 3", "y = y * 6") == text
+
+
+def test_a_mistake_is_known_by_what_it_does():
+    found = judge("first-fix", lambda x: (y := x.tanh(), y.data.mul_(3))[0])
+    assert "`.data` hides" in found.mistake and found.conflicts[0].silent
+
+
+def test_an_unfinished_answer_is_told_so(capsys):
+    text = seen(capsys, "sigmoid-function", "# Save what backward needs.", "ctx.save_for_backward(y)")
+    assert "still a `...` to fill in" in text
+
+
+def test_an_edit_to_a_helper_is_an_attempt():
+    edited = source_of("gan-loop", {"starter": ["out += h", "out = out + h"]})
+    assert verdict("gan-loop", edited).kind == "wrong"
+
+
+def test_a_debugging_print_is_no_change_of_a_reordered_program():
+    edited = source_of("reorder-write").replace("    loss =", "    print(x, x._version)\n    loss =")
+    assert verdict("reorder-write", edited).kind == "passed"
+
+
+def test_a_check_leaves_the_random_numbers_and_hooks_alone():
+    state = torch.get_rng_state()
+    verdict("left-behind", EXERCISES["left-behind"]["starter"])
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not inspect.getmodule(nn.Module)._global_forward_pre_hooks
+
+
+def test_hints_and_a_misspelt_name(capsys):
     hints("repair-gate")
-    assert "values are" in (printed := capsys.readouterr().out) and printed.count("Hint") == 3
+    assert capsys.readouterr().out.count("Hint") == 3
     with pytest.raises(ValueError, match="Did you mean 'repair-gate'"):
         check("repair gate", None)

@@ -3,9 +3,11 @@
 from .data import bursts, digits, gratings, marked_patches, shapes, sphere
 from .exercises import check, hints
 from .gradients import gradient_error
-from .plots import plot_clouds, plot_curves, plot_images
-from .predictions import predict
-from .processes import torchrun
+from .plots import plot_clouds, plot_curves, plot_images, show_graph
+from .processes import one_rank, torchrun
+from .puzzles import puzzles
+from .questions import pick, predict
+from .recreations import old_cat, old_ddp
 from .session import fails, progress, setup
 
 __all__ = [
@@ -17,13 +19,19 @@ __all__ = [
     "gratings",
     "hints",
     "marked_patches",
+    "old_cat",
+    "old_ddp",
+    "one_rank",
+    "pick",
     "plot_clouds",
     "plot_curves",
     "plot_images",
     "predict",
     "progress",
+    "puzzles",
     "setup",
     "shapes",
+    "show_graph",
     "sphere",
     "torchrun",
 ]

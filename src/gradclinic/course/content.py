@@ -1,16 +1,29 @@
-"""Reads the course's predictions and exercises, which are kept as TOML."""
+"""Reads the lessons' exercises, predictions and picks, which are kept as TOML."""
 
 import difflib
 import functools
+import linecache
+import threading
 import tomllib
 from importlib import resources
 from typing import Any
 
+import numpy
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from .panels.program import new_file
+
 
 @functools.cache
 def entries(kind: str) -> dict[str, Any]:
-    text = resources.files("gradclinic.course").joinpath(f"{kind}s.toml").read_text("utf-8")
-    return tomllib.loads(text)
+    """Of every lesson, by name. `kind` is "exercise", "prediction", "pick" or "model"."""
+    found = {}
+    for file in resources.files("gradclinic.course").joinpath("lessons").iterdir():
+        if file.name.endswith(".toml"):
+            found |= tomllib.loads(file.read_text("utf-8")).get(kind, {})
+    return dict(sorted(found.items()))
 
 
 def entry(kind: str, name: str) -> Any:
@@ -24,3 +37,44 @@ def entry(kind: str, name: str) -> Any:
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ValueError(f"There is no {kind} {name!r}.{hint}")
     return known[name]
+
+
+def source_of(name: str, answer: dict[str, Any] | None = None) -> str:
+    """An answer is the starter or the solution, with edits: old text, new text, and so on.
+
+    Without one, this is the solution.
+    """
+    exercise = entry("exercise", name)
+    answer = answer or {"starter": exercise["fix"]}
+    text: str = exercise["starter"] if "starter" in answer else source_of(name)
+    edits = answer.get("starter", answer.get("solution"))
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        if old not in text:
+            raise ValueError(f"The exercise {name!r} has no {old!r} to replace.")
+        text = text.replace(old, new)
+    return text
+
+
+def names_in(*sources: str) -> dict[str, Any]:
+    """Run each source with a notebook's imports, and return the names that they leave."""
+    names = {"torch": torch, "nn": nn, "F": nn.functional, "np": numpy, "checkpoint": checkpoint}
+    names |= {"threading": threading, "__name__": "exercise"}
+    for source in sources:
+        file = new_file()
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        exec(compile(source, file, "exec"), names)
+    return names
+
+
+@functools.cache
+def model(name: str) -> dict[str, Any]:
+    """The names that a notebook's model cell defines."""
+    return names_in(entry("model", name))
+
+
+def define(name: str, source: str) -> Any:
+    """What an exercise's cell hands to `check`, after the cells that it builds on."""
+    exercise = entry("exercise", name)
+    before = [entry("model", each) for each in exercise.get("models", ())]
+    before += map(source_of, exercise.get("after", ()))
+    return names_in(*before, source)[exercise["defines"]]

@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..render.layout import to_svg
+from ..render.style import Picture
+
 _COLOURS = ("#2563eb", "#d9480f", "#1a7f37", "#8250df", "#59636e")
 _DASHES = ("-", "--", "-.", ":", "-")
 
@@ -53,3 +56,10 @@ def plot_clouds(clouds: Mapping[str, Tensor]) -> None:
         axes.view_init(elev=15, azim=-75)
         axes.set_title(title, fontsize=10)
     plt.show()
+
+
+def show_graph(graph: Any) -> Picture:
+    """What torchviz's `make_dot` returned, also on a machine without Graphviz's own programs."""
+    if not isinstance(getattr(graph, "source", None), str):
+        raise TypeError(f"show_graph() needs what make_dot returns, but got {type(graph).__name__}.")
+    return Picture(to_svg([graph.source])[0], "An autograd graph, drawn by torchviz.")

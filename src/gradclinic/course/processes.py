@@ -1,77 +1,98 @@
-"""Runs a script under `torchrun` from a notebook, and leaves no process behind."""
+"""Process groups for a notebook, which meet through a file and leave no process behind."""
 
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil  # type: ignore[import-untyped]
+import torch.distributed as dist
+
+# Gloo's ranks talk through sockets of their own, which this keeps on loopback.
+_INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": _INTERFACE} if _INTERFACE else {}
+
+
+@contextlib.contextmanager
+def one_rank() -> Iterator[None]:
+    """A process group of this process alone, in which DDP can run. One that exists is used."""
+    if dist.is_initialized():
+        yield
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        before = {name: os.environ[name] for name in _LOOPBACK if name in os.environ}
+        os.environ.update(_LOOPBACK)
+        try:
+            store = dist.FileStore(os.path.join(folder, "store"), 1)
+            dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+        finally:
+            for name in _LOOPBACK:
+                del os.environ[name]
+            os.environ.update(before)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
 
 
 def torchrun(*command: str | os.PathLike[str], processes: int = 2, timeout: float = 180) -> None:
-    """Run a script and its arguments in CPU processes that meet on loopback, and print its output.
+    """Run a script and its arguments in CPU processes, as `torchrun` would, and print its output.
 
     Raises if a rank fails or the time runs out.
     """
     __tracebackhide__ = True
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-    launch += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    if not command or type(processes) is not int or processes < 1:
+        raise ValueError("torchrun() needs a script, and at least one process.")
     settings = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
-    settings |= {
-        "linux": {"GLOO_SOCKET_IFNAME": "lo"},
-        "darwin": {"GLOO_SOCKET_IFNAME": "lo0"},
-        "win32": {"USE_LIBUV": "0"},
-    }.get(sys.platform, {})
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        launcher = psutil.Popen(
-            [*launch, *map(str, command)],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=errors,
-            env=os.environ | settings,
-        )
-        status = _wait(launcher, timeout)
-        output.seek(0)
-        errors.seek(0)
-        print(output.read().decode(errors="replace"), end="")
-        log = errors.read().decode(errors="replace")
-    if status is None:
-        raise TimeoutError(f"torchrun was stopped after {timeout} s.\n{log[-2000:]}")
-    if status != 0:
-        raise RuntimeError(f"A rank failed.\n{_first_traceback(log) or log[:4000]}")
+    settings |= {"PYTHONIOENCODING": "utf-8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    settings |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes)) | _LOOPBACK
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        folder, ranks = Path(name), []
+        launch = [sys.executable, "-P", Path(__file__).with_name("rank.py"), folder / "store"]
+        try:
+            for rank in map(str, range(processes)):
+                with (folder / f"out{rank}").open("w") as out, (folder / rank).open("w") as errors:
+                    environment = os.environ | settings | {"RANK": rank, "LOCAL_RANK": rank}
+                    streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": errors}
+                    ranks.append(psutil.Popen([*launch, *command], env=environment, **streams))
+            failed = _first_to_fail(ranks, timeout)
+        finally:
+            _stop(ranks)
+        for output in sorted(folder.glob("out*")):
+            print(output.read_text("utf-8", "replace"), end="")
+        log = (folder / str(failed or 0)).read_text("utf-8", "replace")
+        if failed is not None:
+            raise RuntimeError(f"A rank failed: rank {failed}.\n{_own_frames(log)[-4000:]}")
+        if any(rank.returncode for rank in ranks):
+            raise TimeoutError(f"torchrun was stopped after {timeout} s.\n{log[-2000:]}")
 
 
-def _first_traceback(log: str) -> str:
-    """One rank's traceback, less the frames inside libraries."""
-    rank = re.search(r"^\[rank\d+\]: ", log, re.MULTILINE)
-    if rank is None:
-        return ""
-    lines = [line for line in log.splitlines(keepends=True) if line.startswith(rank[0])]
-    text = "".join(line.removeprefix(rank[0]) for line in lines)
-    return rank[0] + re.sub(r'  File ".*-packages.*\n(    .*\n)*', "", text).rstrip()
+def _own_frames(log: str) -> str:
+    """A rank's log, less the frames inside libraries."""
+    text = re.sub(r"(?m)^\[rank\d+\]: ", "", log)
+    return re.sub(
+        r'  File "(.*-packages|<frozen|.*course.rank\.py).*\n(    .*\n)*', "", text
+    ).strip()
 
 
-def _wait(launcher: "psutil.Popen", timeout: float) -> int | None:
-    """The ranks are in sessions of their own, so we keep our own list of them."""
-    family, deadline = {launcher}, time.monotonic() + timeout
-    try:
-        while launcher.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(psutil.Error):
-                family.update(launcher.children(recursive=True))
-            time.sleep(0.1)
-        return launcher.poll()
-    finally:
+def _first_to_fail(ranks: list["psutil.Popen"], timeout: float) -> int | None:
+    deadline = time.monotonic() + timeout
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        if any(statuses) or None not in statuses or time.monotonic() > deadline:
+            return next((number for number, status in enumerate(statuses) if status), None)
+        time.sleep(0.05)
+
+
+def _stop(ranks: list["psutil.Popen"]) -> None:
+    for rank in ranks:
         with contextlib.suppress(psutil.Error):
-            launcher.suspend()  # so that it starts no rank while we count them
-            family.update(launcher.children(recursive=True))
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(family, timeout=5)
+            for process in [*rank.children(recursive=True), rank] * (rank.poll() is None):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        rank.wait()

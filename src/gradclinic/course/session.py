@@ -14,6 +14,7 @@ from ..render.report import error_html, lines_html
 from ..tracing.labels import error_text
 from ..tracing.sites import ipython_shell
 from .outcome import IN_PLACE
+from .tracebacks import traceback_of
 
 Item = TypeVar("Item")
 
@@ -48,8 +49,8 @@ def setup(*, gpus: int | None = None) -> torch.device:
 
 
 @contextlib.contextmanager
-def fails(pattern: str = IN_PLACE) -> Iterator[None]:
-    """Show the error that the block is meant to raise, and carry on.
+def fails(pattern: str = IN_PLACE, *, traceback: bool = False) -> Iterator[None]:
+    """Show the error that the block is meant to raise, with its `traceback` or not, and carry on.
 
     Any other error, or none, stops the notebook.
     """
@@ -60,8 +61,9 @@ def fails(pattern: str = IN_PLACE) -> Iterator[None]:
         if not re.search(pattern, str(error)):
             raise
         text, notes = error_text(error), getattr(error, "__notes__", [])
+        html, text = traceback_of(error) if traceback else (error_html(text), text)
         printed = getattr(error, "_gradclinic_printed", False)
-        body = error_html(text) + "".join(map(lines_html, [] if printed else notes))
+        body = html + "".join(map(lines_html, [] if printed else notes))
         show(
             style.box("bad", "It fails, as this lesson expects:", body), "\n\n".join([text, *notes])
         )

@@ -5,6 +5,8 @@ from ..tracing.records import Conflict
 from . import style
 from .style import escape, prose
 
+PRINTED = 12  # lines, at most
+
 
 def conflict_html(conflict: Conflict) -> str:
     rows = [
@@ -27,3 +29,10 @@ def error_html(text: str) -> str:
 def lines_html(text: str) -> str:
     """Text whose lines must not wrap: a report, or code."""
     return f'<pre class="lines">{escape(text)}</pre>'
+
+
+def printed_html(printed: str) -> str:
+    """The start of what a program printed."""
+    lines = printed.splitlines()
+    shown = lines[:PRINTED] + [f"and {len(lines) - PRINTED} more lines"] * (len(lines) > PRINTED)
+    return lines_html("\n".join(style.shorten(line, 300) for line in shown)) if lines else ""

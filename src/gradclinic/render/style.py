@@ -28,6 +28,7 @@ CSS = f"""<style>
 .gc pre {{ background: #8881 !important; margin: .4em 0 !important; padding: 7px 10px !important;
   border-radius: 4px; white-space: pre-wrap; overflow-wrap: anywhere;
   word-break: normal !important; }}
+.gc pre small {{ font-size: inherit; opacity: .7; }}
 .gc pre.lines {{ white-space: pre; overflow-x: auto; }}
 .gc table {{ border-collapse: collapse; margin: .4em 0 !important; font-size: 13px !important;
   color: inherit !important; table-layout: auto !important; }}

@@ -8,15 +8,14 @@ from ...render import style
 from ...render.code import code_html
 from ...render.device_map import map_html
 from ...render.graph import View, pictures
-from ...render.report import conflict_html, error_html
-from ...render.style import escape, prose
+from ...render.report import conflict_html, error_html, printed_html
+from ...render.style import prose
 from ...render.timeline import comparison_timeline, conflict_timeline
 from ...tracing.graph import Graph, Op
 from ...tracing.labels import listed
 from .run import FAIL, PASS, UNCHECKED, WRONG, Outcome
 
 LOOKS = {FAIL: ("✕", "bad"), WRONG: ("⚠", "warn"), PASS: ("✓", "good"), UNCHECKED: ("–", "")}
-PRINTED = 12  # lines, at most
 
 
 class Page(NamedTuple):
@@ -67,7 +66,7 @@ def _page(outcome: Outcome, base: Outcome, graph: str) -> Page:
     folds = "".join(
         f"<details><summary>{title}</summary>{body}</details>" for title, body in others
     )
-    program = _program(outcome, base, outcome.error_line) + _printed(outcome.printed)
+    program = _program(outcome, base, outcome.error_line) + printed_html(outcome.printed)
     sides = style.sides(f'<div class="picture">{main[1]}</div>', program) if main[1] else program
     return Page(
         outcome.verdict, outcome.text, _program(outcome, base, None), verdict + sides + folds
@@ -130,9 +129,3 @@ def _program(outcome: Outcome, base: Outcome, raised: int | None) -> str:
     )
     title = "The program" + f". Lines with + and − differ from {other}" * (ours != theirs)
     return f'<div class="faint">{title}.</div>{code_html(rows)}'
-
-
-def _printed(printed: str) -> str:
-    lines = printed.splitlines()
-    shown = lines[:PRINTED] + [f"and {len(lines) - PRINTED} more lines"] * (len(lines) > PRINTED)
-    return "".join(f'<div class="faint">{escape(style.shorten(line, 300))}</div>' for line in shown)

@@ -1,0 +1,59 @@
+"""Where an answer's numbers first differ from the expected ones, in words and side by side."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch.tensors import quiet
+from ..tracing.labels import percent
+from .gradients import TOLERANCE, Gradients, differences, overall
+
+SHOWN = 6  # numbers of each
+
+
+class Mismatch(NamedTuple):
+    text: str
+    caption: str = ""  # which numbers these are
+    yours: tuple[float, ...] = ()
+    expected: tuple[float, ...] = ()
+
+
+def first_mismatch(got: dict[str, Gradients], right: dict[str, Gradients]) -> Mismatch | None:
+    for what, expected in right.items():
+        try:
+            found = differences(got[what], expected)
+        except ValueError as error:
+            return Mismatch(f"The {what} has the wrong form. {error}")
+        if overall(found) > TOLERANCE:
+            number = max(range(len(found)), key=lambda n: (found[n].missing, found[n].gap))
+            worst = found[number]
+            label = f"the {what}" + (f" of `{worst.key}`" if worst.key else "")
+            yours = None if worst.position is None else got[what].tensors[worst.position]
+            with quiet():
+                return _describe(label, yours, expected.tensors[number], worst.error)
+    return None
+
+
+def _describe(label: str, yours: Tensor | None, expected: Tensor | None, error: float) -> Mismatch:
+    if yours is None:
+        return Mismatch(f"There is no error, but {label} is missing: it is `None`.")
+    shape, ours = tuple(yours.shape), yours.flatten().double()
+    theirs = torch.zeros_like(ours) if expected is None else expected.flatten().double()
+    factor = float(ours @ theirs / (theirs @ theirs))
+    how = f"{percent(error)} off"
+    if not ours.isfinite().all():
+        how = "not finite"
+    elif not ours.any():
+        how = "all zeros"
+    elif not theirs.any():
+        how = "not zero, as it should be"
+    elif len(ours) > 1 and torch.allclose(ours, factor * theirs, rtol=1e-3, atol=1e-7):
+        how = f"{factor:.3g} times what it should be"
+    first = int((~ours.isclose(theirs, rtol=1e-2)).int().argmax())
+    start = max(0, min(first - 1, len(ours) - SHOWN))
+    caption = f"Its shape is {shape}."
+    if len(ours) > SHOWN:
+        caption += f" These are its numbers {start + 1} to {start + SHOWN}, of {len(ours)}."
+    rows = (tuple(each[start : start + SHOWN].tolist()) for each in (ours, theirs))
+    return Mismatch(f"There is no error, but {label} is {how}.", caption, *rows)

@@ -1,0 +1,34 @@
+"""One rank of `course.torchrun`: `python rank.py STORE [-m] SCRIPT [ARGS]`.
+
+The script's own `init_process_group` meets the other ranks through the file STORE, so that no
+store listens on a port.
+"""
+
+import importlib
+import os
+import runpy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+def main(store: str, *command: str) -> None:
+    def meet(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        meetings.append(url)  # a file serves one meeting
+        yield rendezvous.FileStore(f"{store}{len(meetings)}", ranks), rank, ranks
+
+    meetings: list[str] = []
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    rendezvous._rendezvous_handlers["env"] = meet
+    is_module = command[0] in ("-m", "--module")
+    sys.argv[:] = command[is_module:]
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.abspath(command[0])))
+    if is_module:
+        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(command[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

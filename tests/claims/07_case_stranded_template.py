@@ -1,0 +1,36 @@
+# %% fails
+assert "The forward pass works." in output and "invalid gradient" in output
+F.mse_loss(model(points.cuda(), idx), points.cuda()).backward()
+
+# %% replica
+assert replica.template is model.template and replica.bottleneck[1].running_mean.device.index == 1
+assert picked("template-lines", "stranded") == ["self.template = template.cuda()"]
+
+# %% today
+assert "in replica 1" in output and picked("template-lines", "meets")[0] in output
+
+# %% map
+assert "template" in output
+
+# %% old-graph
+assert "after cat: cuda:0" in output and "after .cuda(): cuda:1" in output
+
+# %% panel
+for (attempt, _, wrapped), verdict in panel.verdicts.items():
+    assert verdict == ("fail" if attempt in attempts and wrapped == "True" else "pass")
+for attempt in attempts:
+    for cat in options["cat"]:
+        in_backward = attempt != "none" and cat != "today's"
+        with fails("invalid gradient" if in_backward else "in replica 1"):
+            step(attempt, cat)
+
+# %% train
+assert F.mse_loss(result.cpu(), points) < F.mse_loss(template.T.expand_as(points), points) / 2
+
+# %% one-sample
+assert [len(half) for half in nn.parallel.scatter(torch.arange(256), [0, 1])] == [128, 128]
+with gpus(4, virtual=True):
+    assert [len(s) for s in nn.parallel.scatter(torch.arange(10), range(4))] == [3, 3, 3, 1]
+
+# %% full-width
+assert "2,913,819" in output
