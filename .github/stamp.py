@@ -46,7 +46,9 @@ def stamp_notebook(path, address):
     def change(text):
         notebook = json.loads(text)
         for cell in notebook["cells"]:
-            source = with_tables(BADGES.sub(badges(address, path.name), "".join(cell["source"])), "")
+            source = with_tables(
+                BADGES.sub(badges(address, path.name), "".join(cell["source"])), ""
+            )
             if "setup" in cell["metadata"].get("tags", ()):
                 source = SET_UP.sub(set_up, source)
                 cell["metadata"] |= {"cellView": "form", "jupyter": {"source_hidden": True}}

@@ -51,7 +51,9 @@ def misconceptions(folder):
         for name in re.findall(r'predict\("(.+?)"', _text(path)):
             options = predictions[name]["options"]
             right = next(each["text"] for each in options if "misconception" not in each)
-            beliefs = "; ".join(each["misconception"] for each in options if "misconception" in each)
+            beliefs = "; ".join(
+                each["misconception"] for each in options if "misconception" in each
+            )
             rows.append([f"[{number}]({folder}{path.name})", f"`{name}`", right, beliefs])
     return _table(["Notebook", "Prediction", "Answer", "Someone who is wrong may believe"], rows)
 

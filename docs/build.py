@@ -18,9 +18,10 @@ from gradclinic.render.style import prose
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE, SITE = ROOT / "build" / "site-source", ROOT / "build" / "site"
 WIDGET = "application/vnd.jupyter.widget-view+json"
-LOCAL_FOLDER = re.compile(
-    r"""(?:[A-Z]:)?[\\/][^\s"'<>&]*[\\/](site-packages|tmp\w+|ipykernel_\d+)"""
+FOLDERS = (
+    r"site-packages|tmp\w+|ipykernel_\d+|python3\.\d+(?=[\\/])|Lib(?=\\)|src(?=[\\/]gradclinic)"
 )
+LOCAL_FOLDER = re.compile(rf"""(?:[A-Z]:)?[\\/][^\s"'<>&]*[\\/]({FOLDERS})""")
 
 
 def executed(path):

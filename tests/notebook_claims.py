@@ -36,7 +36,8 @@ def check_claims(item):
         return
     if source := claims_of(item.path).get(item.cell.get("id")):
         output = "".join(
-            each.get("text") or each["data"].get("text/plain", "") + "\n" for each in item.test_outputs
+            each.get("text") or each["data"].get("text/plain", "") + "\n"
+            for each in item.test_outputs
         )
         code = _RUN.format(source, str(FOLDER / f"{item.path.stem}.py"), output)
         item.cell = nbformat.v4.new_code_cell(code)

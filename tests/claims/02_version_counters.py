@@ -37,7 +37,7 @@ def named(write):
     try:
         y.sum().backward()
     except RuntimeError as error:
-        return re.search(r"output 0 of (\w+?)(Backward0)?,", str(error))[1]
+        return re.search(r"output 0 of (?:\w+::)*(\w+?)(Backward0)?,", str(error))[1]
 
 
 assert named(torch.relu_) == "Relu" and named(lambda h: h.__setitem__(0, 1)) == "CopySlices"

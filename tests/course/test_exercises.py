@@ -93,7 +93,9 @@ def test_a_mistake_is_known_by_what_it_does():
 
 
 def test_an_unfinished_answer_is_told_so(capsys):
-    text = seen(capsys, "sigmoid-function", "# Save what backward needs.", "ctx.save_for_backward(y)")
+    text = seen(
+        capsys, "sigmoid-function", "# Save what backward needs.", "ctx.save_for_backward(y)"
+    )
     assert "still a `...` to fill in" in text
 
 
@@ -103,7 +105,9 @@ def test_an_edit_to_a_helper_is_an_attempt():
 
 
 def test_a_debugging_print_is_no_change_of_a_reordered_program():
-    edited = source_of("reorder-write").replace("    loss =", "    print(x, x._version)\n    loss =")
+    edited = source_of("reorder-write").replace(
+        "    loss =", "    print(x, x._version)\n    loss ="
+    )
     assert verdict("reorder-write", edited).kind == "passed"
 
 

@@ -96,7 +96,7 @@ def test_the_gpu_run_fails_without_cuda():
 def copy(tmp_path):
     for name in ("run.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
-    for name in ("notebooks", ".github"):
+    for name in ("notebooks", ".github", "docs", "src/gradclinic/course/lessons"):
         shutil.copytree(ROOT / name, tmp_path / name)
     return tmp_path
 
@@ -138,7 +138,7 @@ def test_with_no_address_colab_takes_an_uploaded_wheel(copy, monkeypatch):
 
 
 @pytest.mark.committed
-def test_the_committed_files_carry_the_address_in_pyproject(copy):
+def test_the_committed_files_are_as_stamp_would_write_them(copy):
     stamp(copy)
-    for name in ("README.md", *(f"notebooks/{path.name}" for path in NOTEBOOKS)):
-        assert (copy / name).read_bytes() == (ROOT / name).read_bytes()
+    for path in (ROOT / "README.md", *NOTEBOOKS, *(ROOT / "docs").glob("*.md")):
+        assert (copy / path.relative_to(ROOT)).read_bytes() == path.read_bytes(), path

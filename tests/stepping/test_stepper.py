@@ -251,3 +251,29 @@ def test_real_bugs_run_as_they_would(path):
 def test_the_users_text_stays_text():
     run, _, _ = stepped('d = {"<u>": torch.ones(1)}  # </div><u>\nraise ValueError("<u>")')
     assert "<u>" not in steps_html(run).body and steps_html(run).body.count("&lt;u&gt;") >= 4
+
+
+def test_what_a_hook_keeps_is_drawn_as_saved_and_unchecked():
+    run, _, _ = stepped("""
+        x = torch.ones(2, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+            y = x.exp()
+        y += 1
+    """)
+    assert "autograd will not notice" in run.steps[-1].sentence
+
+
+def test_a_checkpoints_early_stop_is_no_error():
+    run, _, _ = stepped("""
+        from torch.utils.checkpoint import checkpoint
+        def block(x):
+            return x * x
+        checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+    """)
+    assert not any(step.error for step in run.steps)
+    assert any("ends the function here" in step.sentence for step in run.steps)
+
+
+def test_a_tensor_on_an_arrays_memory_is_not_said_to_get_new_memory():
+    run, _, _ = stepped("import numpy\na = numpy.ones(2)\nt = torch.from_numpy(a)")
+    assert run.steps[-1].sentence.startswith("`t` shares memory A with `a`")

@@ -72,6 +72,20 @@ def slot_names(kind: type) -> tuple[str, ...]:
 
 def saved_tensors(node: Node) -> list[tuple[str, Tensor | None]]:
     """Each slot in use, unchecked. The tensor is None where saved-tensor hooks have packed it."""
+    return [(slot, None if packed else data) for slot, data, packed in _slots(node)]
+
+
+def packed_tensors(node: Node) -> list[tuple[str, Tensor]]:
+    """What saved-tensor hooks keep in place of the tensors, where that is a tensor too."""
+    return [(s, data) for s, data, packed in _slots(node) if packed and isinstance(data, Tensor)]
+
+
+def ends_recomputation(error: BaseException | None) -> bool:
+    """A checkpoint raises this inside its function, once backward has all that it needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
+def _slots(node: Node) -> list[tuple[str, Any, bool]]:
     found = []
     for name in slot_names(type(node)):  # type: ignore[arg-type]
         try:
@@ -82,7 +96,7 @@ def saved_tensors(node: Node) -> list[tuple[str, Tensor | None]]:
         for index, slot in enumerate(raw if many else (raw,)):
             if slot is not None and (data := slot.data) is not None:
                 label = f"{name}[{index}]" if many else name
-                found.append((label, data if slot.unpack_hook is None else None))
+                found.append((label, data, slot.unpack_hook is not None))
     return found
 
 

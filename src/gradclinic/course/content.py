@@ -5,6 +5,7 @@ import functools
 import linecache
 import threading
 import tomllib
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
@@ -15,11 +16,13 @@ from torch.utils.checkpoint import checkpoint
 
 from .panels.program import new_file
 
+MODEL = " model"  # ends the file name of our copy of a notebook's model
+
 
 @functools.cache
 def entries(kind: str) -> dict[str, Any]:
     """Of every lesson, by name. `kind` is "exercise", "prediction", "pick" or "model"."""
-    found = {}
+    found: dict[str, Any] = {}
     for file in resources.files("gradclinic.course").joinpath("lessons").iterdir():
         if file.name.endswith(".toml"):
             found |= tomllib.loads(file.read_text("utf-8")).get(kind, {})
@@ -47,7 +50,7 @@ def source_of(name: str, answer: dict[str, Any] | None = None) -> str:
     exercise = entry("exercise", name)
     answer = answer or {"starter": exercise["fix"]}
     text: str = exercise["starter"] if "starter" in answer else source_of(name)
-    edits = answer.get("starter", answer.get("solution"))
+    edits = answer["starter" if "starter" in answer else "solution"]
     for old, new in zip(edits[::2], edits[1::2], strict=True):
         if old not in text:
             raise ValueError(f"The exercise {name!r} has no {old!r} to replace.")
@@ -55,12 +58,12 @@ def source_of(name: str, answer: dict[str, Any] | None = None) -> str:
     return text
 
 
-def names_in(*sources: str) -> dict[str, Any]:
-    """Run each source with a notebook's imports, and return the names that they leave."""
+def names_in(models: Iterable[str], sources: Iterable[str] = ()) -> dict[str, Any]:
+    """Run each model and source with a notebook's imports, and return the names that they leave."""
     names = {"torch": torch, "nn": nn, "F": nn.functional, "np": numpy, "checkpoint": checkpoint}
     names |= {"threading": threading, "__name__": "exercise"}
-    for source in sources:
-        file = new_file()
+    files = {f"{name}{MODEL}": entry("model", name) for name in models}
+    for file, source in (files | {new_file(): source for source in sources}).items():
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         exec(compile(source, file, "exec"), names)
     return names
@@ -69,12 +72,11 @@ def names_in(*sources: str) -> dict[str, Any]:
 @functools.cache
 def model(name: str) -> dict[str, Any]:
     """The names that a notebook's model cell defines."""
-    return names_in(entry("model", name))
+    return names_in([name])
 
 
 def define(name: str, source: str) -> Any:
     """What an exercise's cell hands to `check`, after the cells that it builds on."""
     exercise = entry("exercise", name)
-    before = [entry("model", each) for each in exercise.get("models", ())]
-    before += map(source_of, exercise.get("after", ()))
-    return names_in(*before, source)[exercise["defines"]]
+    sources = [*map(source_of, exercise.get("after", ())), source]
+    return names_in(exercise.get("models", ()), sources)[exercise["defines"]]

@@ -57,7 +57,9 @@ def _evidence(verdict: Verdict) -> list[tuple[str, str]]:
 
 
 def _side_by_side(mismatch: Mismatch) -> tuple[str, str]:
-    yours, expected = ([f"{n:.4g}" for n in row] for row in (mismatch.yours, mismatch.expected))
+    yours, expected = (
+        [f"{n + 0.0:.4g}" for n in row] for row in (mismatch.yours, mismatch.expected)
+    )
     marked = [ours if ours == theirs else f"<b>{ours}</b>" for ours, theirs in zip(yours, expected)]
     table = style.table((), [["yours", *marked], ["expected", *expected]])
     text = f"yours:    {'  '.join(yours)}\nexpected: {'  '.join(expected)}"

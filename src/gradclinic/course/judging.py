@@ -12,7 +12,7 @@ from typing import Any
 from ..tracing.labels import error_text
 from ..tracing.records import Conflict
 from ..tracing.sites import USER, Site, origins
-from .content import define, entry, source_of
+from .content import MODEL, define, entry, source_of
 from .gradients import Gradients, copied
 from .lessons import SCENARIOS, Calls, Wrong
 from .mismatch import Mismatch, first_mismatch
@@ -125,7 +125,8 @@ def _known_mistake(name: str, trial: _Trial, seed: int) -> str:
 def _line(error: BaseException) -> Site | None:
     """The last line of the learner's that was running, be it in a replica."""
     frames = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
-    own = [each for each in frames + folded_frames(error) if origins[each[0]] == USER]
+    frames += folded_frames(error)
+    own = [(file, n) for file, n in frames if origins[file] == USER and not file.endswith(MODEL)]
     return Site(*own[-1], "") if own else None
 
 

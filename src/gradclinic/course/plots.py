@@ -61,5 +61,7 @@ def plot_clouds(clouds: Mapping[str, Tensor]) -> None:
 def show_graph(graph: Any) -> Picture:
     """What torchviz's `make_dot` returned, also on a machine without Graphviz's own programs."""
     if not isinstance(getattr(graph, "source", None), str):
-        raise TypeError(f"show_graph() needs what make_dot returns, but got {type(graph).__name__}.")
+        raise TypeError(
+            f"show_graph() needs what make_dot returns, but got {type(graph).__name__}."
+        )
     return Picture(to_svg([graph.source])[0], "An autograd graph, drawn by torchviz.")

@@ -132,7 +132,7 @@ def guilty_line(dice: random.Random, level: int) -> Puzzle | None:
             saver = _saver(run([_START, *made.values()]), writes[line], made)
             why = f"`{saver}` has saved `{writes[line]}`. Without this write, backward runs."
         elif line in writes:
-            why = f"Nothing has saved `{writes[line]}` at this point. Without this write, it still fails."
+            why = f"Nothing has saved `{writes[line]}` yet. Without this write, it still fails."
         choices.append(Choice(line, line in cures, why * (number > 0)))
     return Puzzle("Backward fails. Click the one write that causes it.", lines, choices)
 
@@ -198,7 +198,8 @@ nn.DataParallel(Net().cuda(), device_ids=[0, 1])(torch.ones(4, 2))"""
 
 
 def which_device(dice: random.Random, level: int) -> Puzzle | None:
-    expression, found = dice.choice(_PLACED[level - 1]), {}
+    expression = dice.choice(_PLACED[level - 1])
+    found: dict[int, torch.Tensor] = {}
     lines = [f"a = torch.ones(2, device='cuda:{dice.randrange(2)}')", f"b = {expression}"]
     question, watched = "Where is `b`?", [*lines, "found[1] = b"]
     if level == 3:

@@ -30,7 +30,8 @@ class Choice(NamedTuple):
 def _option(label: str, choice: Choice) -> str:
     kind, verdict = ("good", "✓ Yes.") if choice.right else ("warn", "✕ No.")
     feedback = f'<div class="feedback box {kind}"><b>{verdict}</b> {prose(choice.feedback)}</div>'
-    return f'<div class="option"><label><input type="radio" name="answer">{label}</label>{feedback}</div>'
+    radio = f'<label><input type="radio" name="answer">{label}</label>'
+    return f'<div class="option">{radio}{feedback}</div>'
 
 
 def options_html(choices: Sequence[Choice]) -> str:
@@ -66,7 +67,7 @@ def picked_lines(name: str, question: str) -> list[Choice]:
     pick, lines = entry("pick", name), []
     for line in pick["code"].splitlines():
         text, *notes = line.split(" ## ")
-        keyed = {}
+        keyed: dict[str, str] = {}
         for note in notes:
             key, _, rest = note.partition(": ")
             keyed |= {key: rest} if key in pick["questions"] else {"": note}

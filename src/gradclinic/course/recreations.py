@@ -1,7 +1,7 @@
 """What older releases of torch did, re-created for the lessons that need it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,18 +20,18 @@ class OldCat(torch.autograd.Function):
         return _cat([each.to(tensors[0].device) for each in tensors], dim)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *grad.split(ctx.sizes, ctx.dim)  # nothing is moved back
 
 
 @contextlib.contextmanager
 def old_cat() -> Iterator[None]:
-    """A re-creation of `torch.cat` before torch 1.5, which moved its inputs to the first one's GPU."""
+    """Re-creates `torch.cat` before torch 1.5, which moved its inputs to the first one's GPU."""
 
-    def cat(tensors: Sequence[Tensor], dim: int = 0, **more: Any) -> Tensor:
+    def cat(tensors: list[Tensor], dim: int = 0, **more: Any) -> Tensor:
         mixed = all(each.is_cuda for each in tensors) and len({t.device for t in tensors}) > 1
         if mixed and not more:
-            return OldCat.apply(dim, *tensors)  # type: ignore[no-any-return]
+            return OldCat.apply(dim, *tensors)
         return _cat(tensors, dim, **more)
 
     print("In this block, torch.cat is a re-creation of the one before torch 1.5.")
@@ -48,7 +48,7 @@ class RecreatedOldDDP(DistributedDataParallel):
 
 
 def old_ddp(model: nn.Module, **settings: Any) -> DistributedDataParallel:
-    """Wrap `model` in the DistributedDataParallel of torch 2.11. On later ones, it is re-created."""
+    """Wrap `model` in torch 2.11's DistributedDataParallel, re-created on a later torch."""
     if torch.__version__ < "2.12":
         return DistributedDataParallel(model, **settings)
     print("This DDP is a re-creation of torch 2.11's.")

@@ -114,6 +114,8 @@ def _visit(visit: Visit, raised: bool) -> str:
         rows.append(("", f"and {len(visit.leaves) - 4} more gradients"))
     if any(s.spoiled for s in visit.reads) and not any(each.right for each in visit.leaves):
         why = "its old values were not kept, or it cannot be run on them"
+        if visit.hidden:
+            why = "a node that may call your hooks is never run a second time"
         if visit.is_custom:
             why = "a backward that is written in Python is never run a second time"
         rows.append(("right gradient", f"not known: {why}"))

@@ -41,7 +41,7 @@ def find(scopes: Iterable[tuple[str, dict[str, Any]]]) -> list[Named]:
 
 
 def _within(path: str, value: Any, depth: int, opened: set[int]) -> Iterator[tuple[str, Kind, Any]]:
-    if is_a(value, nn.parameter.UninitializedTensorMixin):
+    if is_a(value, (nn.UninitializedParameter, nn.UninitializedBuffer)):
         return  # a lazy layer's, which has no memory yet
     if is_a(value, Tensor):
         is_view = base_of(value) is not value

@@ -21,13 +21,13 @@ COPIED = 2**28  # bytes of old values, in all
 
 
 class Kept:
-    def __init__(self, serial: int, node: Node, slot: str, tensor: Tensor) -> None:
+    def __init__(self, serial: int, node: Node, slot: str, tensor: Tensor, checked: bool) -> None:
         self.serial, self.node, self.slot = serial, type(node).__name__, slot
         self.tensor = weakref.ref(tensor)
         self.unused = autograd.saved_but_unused(node, slot)
         self.old: Tensor | None = None
         self.home: str | None = None
-        self.expected = None if slot.startswith("ctx.") else version_of(tensor)
+        self.expected = version_of(tensor) if checked else None
         if self.expected and (stale := autograd.expected_version(node, slot, tensor)) is not None:
             self.expected = stale
 
@@ -89,14 +89,14 @@ class Saves:
                 kept.home = home
 
     def _read_slots(self, node: Node, note: Note) -> None:
-        slots = autograd.saved_tensors(node)
+        slots, unchecked = autograd.saved_tensors(node), autograd.packed_tensors(node)
         if autograd.custom_function(node):
-            slots += autograd.context_tensors(node)
+            unchecked += autograd.context_tensors(node)
         note.hidden = autograd.hides_its_slots(node) or any(tensor is None for _, tensor in slots)
-        for slot, tensor in slots:
+        for number, (slot, tensor) in enumerate([*slots, *unchecked]):
             if tensor is None or autograd.is_python_number(tensor):
                 continue
-            kept = Kept(next(self._serials), node, slot, tensor)
+            kept = Kept(next(self._serials), node, slot, tensor, number < len(slots))
             intact = kept.expected in (None, version_of(tensor))
             small = has_values(tensor) and tensor.numel() <= COMPARED
             if intact and small and self._copied + tensor.nbytes <= COPIED:

@@ -98,7 +98,8 @@ def _overwritten(written: list[Block], revisions: dict[str, int | None]) -> str:
         return f"memory {block.letter} is written in place"
     count = len(block.changed)
     if count == block.size:
-        return f"all {count} cells of memory {block.letter} are overwritten"
+        every = "both" if count == 2 else f"all {count}"
+        return f"{every} cells of memory {block.letter} are overwritten"
     verb = "is" if count == 1 else "are"
     return f"{count} of the {block.size} cells of memory {block.letter} {verb} overwritten"
 
@@ -121,6 +122,9 @@ def _new_names(before: Memory, after: Memory) -> list[str]:
             bar for bar in bars if (bar.scope, bar.name, bar.identity, block.letter) not in known
         ]
         others = [bar for bar in bars if bar not in new]
+        if block.letter not in old_blocks:  # an array is drawn only once a tensor is on it
+            others += [bar for bar in new if bar.kind == "array"]
+            new = [bar for bar in new if bar.kind != "array"]
         if new and not others:
             first = min(new, key=lambda bar: bar.kind == "array")
             if block.letter in old_blocks:
@@ -135,12 +139,7 @@ def _new_names(before: Memory, after: Memory) -> list[str]:
             clauses += [_relation(bar, others, block) for bar in new]
     if len(fresh) == 1:
         block, bar = fresh[0]
-        verb = (
-            "points at"
-            if block.bars[1:] and any(b.kind == "array" for b in block.bars)
-            else "gets new"
-        )
-        clauses.insert(0, f"{_name(bar)} {verb} memory {block.letter}")
+        clauses.insert(0, f"{_name(bar)} gets new memory {block.letter}")
     elif fresh:
         clauses.insert(0, f"{listed([_name(bar) for _, bar in fresh])} get new memory")
     return clauses

@@ -261,6 +261,9 @@ class Stepper(Mode):
         statement, call.statement = call.statement, None
         if statement is None or call.place is None:
             return
+        if autograd.ends_recomputation(error):
+            sentence = "The checkpoint now has what backward needs, and ends the function here."
+            return self._add(Step(call.place, self._thread.replica, self._look(calls), sentence))
         if error is None:
             self._bring_into_play(call, statement.writes)
         before, call.before = call.before, self._look(calls, result)

@@ -42,9 +42,7 @@ def build_counter(kind: Any) -> Results:
     for number in (1, 0, 2):
         ours.add_(number)
         _same(f"t.add_({number})", ours, theirs.add_(number))
-    require(
-        numpy.array_equal(memory, ours.values), "`add_` made a new array. Write into the old one."
-    )
+    require(numpy.array_equal(memory, ours.values), "`add_` should write into the old array.")
     require(other.version() == 0, "A write to one tensor moved the counter of an unrelated one.")
     shared = kind(memory, ours.counter)
     ours.add_(1)
@@ -60,6 +58,10 @@ def build_aliases(function: Any) -> Results:
         ours.add_(1)
         alias, theirs = function(ours, kind), eval(code.format("t"), {"t": t.add_(1)})
         require(hasattr(alias, "add_"), f'For "{kind}", it should return a `Tensor`.')
+        try:
+            build_counter(type(alias))
+        except Wrong:
+            raise Wrong("This builds on your `Tensor`, so solve that exercise first.") from None
         alias.add_(1)
         program = f"t.add_(1); a = {code.format('t')}; a.add_(1)"
         _same(f"{program}; a", alias, theirs.add_(1))
@@ -82,9 +84,7 @@ def build_saved(kind: Any) -> Results:
             if not after:
                 raise Wrong("It raises, though nothing was written after the save.") from error
             continue
-        require(
-            not after, "After a later `add_(0)` torch raises a RuntimeError, and `read` does not."
-        )
+        require(not after, "After a later `add_(0)`, torch raises. Your `read` does not.")
         shares = isinstance(values, numpy.ndarray) and numpy.shares_memory(values, tensor.values)
         require(shares, "`read` should return the tensor's own array, and not a copy.")
     return {}

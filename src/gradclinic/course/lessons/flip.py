@@ -29,7 +29,7 @@ def copying_flip(function: Any) -> Results:
 
 @scenario
 def repair_flip(kind: Any) -> Results:
-    results = {}
+    results: Results = {}
     has_flag = "inplace" in inspect.signature(kind).parameters
     for case, flags in (("", {}), (" (with `inplace=False`)", {"inplace": False})):
         flip = kind(4, **(flags if has_flag else {}))

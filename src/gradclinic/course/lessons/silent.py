@@ -48,7 +48,7 @@ def safe_function(function: Any) -> Results:
     x = leaf(3, 4)
     hidden = x * 2
     results = backward_from(function.apply(hidden) + hidden, x=x)
-    gradients = []
+    gradients: list[Tensor] = []
     for write in (False, True):
         hidden = x * 2
         result = function.apply(hidden)

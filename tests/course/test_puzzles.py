@@ -1,0 +1,49 @@
+import collections
+
+import pytest
+import torch
+from support import IN_PLACE, attempt
+
+from gradclinic import trace
+from gradclinic.course import puzzles
+from gradclinic.course.puzzle_makers import run
+from gradclinic.course.puzzles import LEVELS, deal
+
+
+def test_the_notebook_has_45_different_questions_and_the_same_each_time():
+    dealt = [puzzle for level in LEVELS for puzzle in deal(level, level)]
+    assert len({tuple(puzzle.lines) for puzzle in dealt}) == 45
+    assert deal(2, 2) == dealt[15:30] and deal(2, None) != deal(2, None)
+    keys = collections.Counter(puzzle.key[:4] for puzzle in dealt)
+    assert keys["Loud"] == keys["Sile"] == keys["Fine"] == 3
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("seed", range(4))
+def test_each_key_holds_when_it_is_found_another_way(level, seed):
+    for puzzle in deal(level, seed):
+        assert sum(choice.right for choice in puzzle.choices) == 1
+        if "share" in puzzle.question:
+            names = run([*puzzle.lines, "b.zero_()"])
+            assert names["a"].all() == puzzle.key.startswith("No")
+        elif "_version" in puzzle.question:
+            assert str(run(puzzle.lines)["y"]._version) == puzzle.key
+        elif "Where" not in puzzle.question:
+            watched = trace()
+            _, error = attempt(lambda lines=puzzle.lines: run(lines), watched)
+            loud = puzzle.key.startswith("Loud") or "Click" in puzzle.question
+            assert (IN_PLACE in str(error)) == loud
+            if "Click" in puzzle.question:
+                assert puzzle.lines[watched.conflicts[0].written.line - 1] == puzzle.key
+                assert not next(each for each in puzzle.choices if each.right).feedback.startswith(
+                    "``"
+                )
+
+
+def test_dealing_disturbs_nothing_and_a_wrong_level_is_refused(capsys):
+    state = torch.get_rng_state()
+    with torch.no_grad():
+        puzzles(3, fresh=True)
+    assert torch.equal(state, torch.get_rng_state()) and "Using" not in capsys.readouterr().out
+    with pytest.raises(ValueError, match="1, 2 or 3"):
+        puzzles(4)
