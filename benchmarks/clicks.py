@@ -12,7 +12,7 @@ import lab
 
 TIME_A_CLICK = """button => new Promise(resolve => {
     const start = performance.now(), panel = button.closest('.gc-panel');
-    const outcome = panel.lastElementChild;
+    const outcome = panel.querySelector('.verdict').closest('.widget-html');
     new MutationObserver(() => requestAnimationFrame(() => resolve(performance.now() - start)))
         .observe(outcome, {childList: true, subtree: true});
     button.click();
@@ -28,10 +28,10 @@ def main():
         page = lab.launch_chromium(playwright).new_page()
         page.goto(address)
         lab.wait_until_idle(page)
-        lab.open_notebook(page, "03_case_channel_flip.ipynb")
+        lab.open_notebook(page, "08_case_batchnorm_replicas.ipynb")
         lab.run_all(page)
         buttons = lab.notebook(page).locator(".widget-toggle-buttons").first.locator("button")
-        times = [buttons.nth(n % 6).evaluate(TIME_A_CLICK) for n in range(1, 25)]
+        times = [buttons.nth(n % 2).evaluate(TIME_A_CLICK) for n in range(1, 25)]
     print(f"A click answers in {statistics.median(times):.0f} ms (slowest: {max(times):.0f} ms).")
 
 

@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 DRAW_RESNET50 = """
 import time
-model = resnet50(lambda: Flip(8)).to(device)
+model = resnet50(Flip(8)).to(device)
 loss, start = model(frames).sum(), time.perf_counter()
 draw(loss)
 print(f"draw() on ResNet-50 takes {time.perf_counter() - start:.2f} s.")

@@ -13,10 +13,8 @@ import urllib.request
 import psutil
 
 QUIET_CHROMIUM = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-SETTINGS = {
-    "notebook-extension/tracker": {"windowingMode": "none"},
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-}
+SETTINGS = {"apputils-extension/notification": {"checkForUpdates": False}}
+ALL_CELLS_DRAWN = {"notebook-extension/tracker": {"windowingMode": "none"}}
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 CELLS = "window.jupyterapp.shell.currentWidget.content.widgets"
 
@@ -28,9 +26,9 @@ def launch_chromium(playwright):
 
 
 @contextlib.contextmanager
-def serve(folder, command=(sys.executable, "-m", "gradclinic")):
+def serve(folder, command=(sys.executable, "-m", "gradclinic"), settings=ALL_CELLS_DRAWN):
     """Run `gradclinic lab` on `folder`, and yield the address that it would open."""
-    for name, values in SETTINGS.items():
+    for name, values in (SETTINGS | settings).items():
         path = folder / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values))
@@ -106,3 +104,14 @@ def run_cell(page, containing, wait=True):
         page.wait_for_timeout(300)
         wait_until_idle(page)
     return notebook(page).locator(".jp-Cell").nth(index)
+
+
+def edit_cell(page, containing, old, new):
+    page.evaluate(
+        f"""([containing, old, replacement]) => {{
+            const cell = {CELLS}.map(cell => cell.model.sharedModel)
+                .find(cell => cell.cell_type == 'code' && cell.source.includes(containing));
+            cell.source = cell.source.replace(old, replacement);
+        }}""",
+        [containing, old, new],
+    )

@@ -1,5 +1,6 @@
 """Reads the lessons' exercises, predictions and picks, which are kept as TOML."""
 
+import copy
 import difflib
 import functools
 import linecache
@@ -61,7 +62,7 @@ def source_of(name: str, answer: dict[str, Any] | None = None) -> str:
 def names_in(models: Iterable[str], sources: Iterable[str] = ()) -> dict[str, Any]:
     """Run each model and source with a notebook's imports, and return the names that they leave."""
     names = {"torch": torch, "nn": nn, "F": nn.functional, "np": numpy, "checkpoint": checkpoint}
-    names |= {"threading": threading, "__name__": "exercise"}
+    names |= {"copy": copy, "threading": threading, "__name__": "exercise"}
     files = {f"{name}{MODEL}": entry("model", name) for name in models}
     for file, source in (files | {new_file(): source for source in sources}).items():
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
