@@ -74,9 +74,8 @@ def test_every_panel_shows_one_state(page, site):
         panels = path.read_text(encoding="utf-8").count("= switches(")
         assert page.locator("form.panel .state:visible").count() == panels
         assert str(ROOT) not in page.content() and sys.base_prefix + "/lib" not in page.content()
-        assert not re.search(
-            "Edit the code above|switches\\(", page.locator("article").inner_text()
-        )
+        text = page.locator("article").inner_text()
+        assert "Edit the code above" not in text and "switches(" not in text
 
 
 def test_search(page, site):
