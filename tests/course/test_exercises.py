@@ -87,6 +87,11 @@ def test_wrong_numbers_stand_beside_the_right_ones_and_never_change(capsys):
     assert seen(capsys, "first-fix", "y *= 3", "y = y * 6") == text
 
 
+def test_an_answer_is_compared_with_the_right_one_that_is_nearest(capsys):
+    text = seen(capsys, "two-views", "model(first)", "model(first).detach()")
+    assert "the gradient of" in text and "the result" not in text
+
+
 def test_a_mistake_is_known_by_what_it_does():
     found = judge("first-fix", lambda x: (y := x.tanh(), y.data.mul_(3))[0])
     assert "`.data` hides" in found.mistake and found.conflicts[0].silent

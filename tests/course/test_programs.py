@@ -5,6 +5,7 @@ import itertools
 import textwrap
 
 import pytest
+import torch
 
 from gradclinic.course.panels.program import new_file, program_for
 
@@ -103,3 +104,15 @@ def test_a_file_that_changed_after_import_is_not_believed(tmp_path):
     exec(compile("def f(a):\n    return 1\n", str(path), "exec"), names)
     path.write_text("def f(a):\n    return 2\n")
     assert program_for(names["f"], {"a": 0}).load(new_file())() == 1
+
+
+def test_a_class_inside_the_function_may_call_super():
+    def step(wide):
+        class Net(torch.nn.Linear):
+            def __init__(self):
+                super().__init__(4 if wide else 2, 1)
+
+        return Net().in_features
+
+    program = program_for(step, {"wide": True})
+    assert "__init__(4, 1)" in program.text and program.load(new_file())() == 4

@@ -277,3 +277,8 @@ def test_a_checkpoints_early_stop_is_no_error():
 def test_a_tensor_on_an_arrays_memory_is_not_said_to_get_new_memory():
     run, _, _ = stepped("import numpy\na = numpy.ones(2)\nt = torch.from_numpy(a)")
     assert run.steps[-1].sentence.startswith("`t` shares memory A with `a`")
+
+
+def test_a_save_is_told_before_the_write_that_spoils_it_on_the_same_line():
+    run, _, _ = stepped("h = torch.ones(2, requires_grad=True) * 2\nh += h.sin()")
+    assert run.steps[-1].sentence.startswith("`SinBackward0` saves its input")

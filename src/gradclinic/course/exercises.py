@@ -44,7 +44,7 @@ def _evidence(verdict: Verdict) -> list[tuple[str, str]]:
     if verdict.mismatch and verdict.mismatch.yours:
         parts.append(_side_by_side(verdict.mismatch))
     if verdict.mistake:
-        text = f"A known mistake gives exactly this. {verdict.mistake}"
+        text = f"A known mistake gives exactly this, so look for it in your code: {verdict.mistake}"
         parts.append((f"<p>{prose(text)}</p>", text))
     if verdict.printed:
         html = f"<p>Your code printed:</p>{printed_html(verdict.printed)}"

@@ -15,7 +15,7 @@ from ..tracing.sites import USER, Site, origins
 from .content import MODEL, define, entry, source_of
 from .gradients import Gradients, copied
 from .lessons import SCENARIOS, Calls, Wrong
-from .mismatch import Mismatch, first_mismatch
+from .mismatch import Mismatch, agreement, first_mismatch
 from .outcome import Observer, repeatable
 from .tracebacks import folded_frames
 
@@ -100,10 +100,11 @@ def _fault(name: str, trial: _Trial, seed: int) -> Verdict | None:
         return trial.verdict
     exercise, solution = entry("exercise", name), _try_known(name, None, seed)
     assert solution.results is not None, solution.verdict
-    mismatch = first_mismatch(trial.results, solution.results)
-    others = (_try_known(name, other, seed) for other in exercise["others"])
-    if mismatch and not any(map(trial.is_like, others)):
-        return replace(trial.verdict, text=mismatch.text, mismatch=mismatch)
+    if first_mismatch(got := trial.results, solution.results):
+        others = [_try_known(name, other, seed).results or {} for other in exercise["others"]]
+        nearest = max([solution.results, *others], key=lambda right: agreement(got, right))
+        if mismatch := first_mismatch(got, nearest):
+            return replace(trial.verdict, text=mismatch.text, mismatch=mismatch)
     if trial.verdict.conflicts and not exercise.get("conflicts_allowed"):
         text = "The numbers agree on this run, but backward read a tensor that was overwritten."
         return replace(trial.verdict, text=text)

@@ -19,6 +19,11 @@ class Mismatch(NamedTuple):
     expected: tuple[float, ...] = ()
 
 
+def agreement(got: dict[str, Gradients], right: dict[str, Gradients]) -> int:
+    """How many of the groups are the same."""
+    return sum(first_mismatch(got, {what: each}) is None for what, each in right.items())
+
+
 def first_mismatch(got: dict[str, Gradients], right: dict[str, Gradients]) -> Mismatch | None:
     for what, expected in right.items():
         try:
@@ -50,7 +55,7 @@ def _describe(label: str, yours: Tensor | None, expected: Tensor | None, error: 
         how = "not zero, as it should be"
     elif len(ours) > 1 and torch.allclose(ours, factor * theirs, rtol=1e-3, atol=1e-7):
         how = f"{factor:.3g} times what it should be"
-    first = int((~ours.isclose(theirs, rtol=1e-2)).int().argmax())
+    first = int((ours - theirs).abs().nan_to_num(torch.inf).argmax())
     start = max(0, min(first - 1, len(ours) - SHOWN))
     caption = f"Its shape is {shape}."
     if len(ours) > SHOWN:

@@ -66,7 +66,8 @@ def device_map(model: nn.Module, /, *args: Any, **kwargs: Any) -> DeviceMap:
 def map_html(step: Step) -> str:
     columns, several = step.columns, len(step.columns) > 1
     dealt = _chips([column.rows for column in columns])
-    others = f", and {len(step.inputs) - 1} more" * (len(step.inputs) > 1)
+    more = len(step.inputs) - 1
+    others = f" (and {more} more argument{'s' * (more > 1)})" * (more > 0)
     given = prose(step.inputs[0]) if step.inputs else "no arguments"
     cells = [
         _stage("Scatter", f"deals out the rows of {given}{others}"),

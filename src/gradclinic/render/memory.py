@@ -184,7 +184,8 @@ def _bar(bar: Bar, lane: str, versions: dict[int | None, int | None]) -> str:
     name = escape(bar.name).replace(".", "<wbr>.").replace("Backward", "<wbr>Backward")
     moved = versions.get(bar.counter, bar.version) != bar.version
     note = (
-        f'<span class="counter{" new" * moved}">counter #{bar.counter}: <b>{bar.version}</b></span>'
+        f'<span class="counter{" new" * moved}">counter #{bar.counter}: '
+        f"<b>version {bar.version}</b></span>"
     )
     if bar.counter is None:
         note = "<small>no counter</small>"

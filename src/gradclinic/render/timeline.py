@@ -169,7 +169,7 @@ def _picture(lanes: list[Lane], notes: list[str], description: str, room: Room) 
     for x, lane, own in zip(rails, lanes, marks):
         parts.append(f'<path d="M{x} {top}V{y}" stroke="{style.RULE}" stroke-width="2"/>')
         parts += _bands(x, lane, own) + [_mark(x, at, lane, event) for at, event in own]
-    for note in [" ".join(["Time runs down.", *notes[:1]]), *notes[1:]]:
+    for note in [" ".join(["Read from the top.", *notes[:1]]), *notes[1:]]:
         y += LINE
         parts.append(_text(8, y, note, 12, style.FAINT))
     size = f'width="{width}" height="{y + 8}" viewBox="0 0 {width} {y + 8}"'

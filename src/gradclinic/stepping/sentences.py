@@ -20,6 +20,8 @@ def of_line(before: Memory, after: Memory, ran_backward: bool, error: BaseExcept
     if error is not None:
         return _sentence([*_writes(before, after), f"the line raises `{type(error).__name__}`"])
     clauses = [*_writes(before, after), *_new_names(before, after), *_new_saves(before, after)]
+    if any(saved.spoiled and _is_new(saved, before) for _, saved in _saves(after).values()):
+        clauses.insert(0, clauses.pop())  # as in `h += layer(h)`, the save came before the write
     gone = len(_saves(before).keys() - _saves(after).keys())
     if gone:
         tensors = "1 saved tensor" if gone == 1 else f"{gone} saved tensors"

@@ -31,10 +31,14 @@ def copying_flip(function: Any) -> Results:
 def repair_flip(kind: Any) -> Results:
     results: Results = {}
     has_flag = "inplace" in inspect.signature(kind).parameters
-    for case, flags in (("", {}), (" (with `inplace=False`)", {"inplace": False})):
-        flip = kind(4, **(flags if has_flag else {}))
+    for case, frames, flags in (
+        ("", 4, {}),
+        (" (with `inplace=False`)", 4, {"inplace": False}),
+        (" (with 3 frames)", 3, {}),
+    ):
+        flip = kind(frames, **(flags if has_flag else {}))
         net = model("flip")["resnet"](flip, blocks=(1, 1)).double()
-        output = net(torch.randn(8, 3, 16, 16).double())
+        output = net(torch.randn(12, 3, 16, 16).double())
         results |= {what + case: each for what, each in backward_from(output, net).items()}
     return results
 

@@ -1,5 +1,6 @@
 """Scenarios for notebook 6."""
 
+import contextlib
 import threading
 import time
 import traceback
@@ -37,10 +38,13 @@ class _Pair(nn.Module):
         self.threads: set[threading.Thread] = set()
         self.devices: set[int] = set()
         self.fails = False
+        self.together = threading.Barrier(1)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         self.threads.add(threading.current_thread())
         self.devices.add(a.device.index)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            self.together.wait(timeout=2)
         if a.device.index == 0:
             time.sleep(0.03)  # so that the first replica finishes last
         elif self.fails:
@@ -84,6 +88,7 @@ def batch_loss(function: Any) -> Results:
 def threaded_apply(function: Any) -> Results:
     with on_gpus(2):
         pair = _Pair().cuda()
+        pair.together = threading.Barrier(2)
         shards = scatter((torch.randn(5, 3), torch.randn(5, 2)), [0, 1])
 
         def run(replicas: Any) -> Any:
@@ -96,6 +101,7 @@ def threaded_apply(function: Any) -> Results:
         results = backward_from(gather(list(map(tensor_from, run(replicas))), 0), pair)
         own = pair.threads - {threading.current_thread()}
         require(len(own) == 2, "Each replica should run in a thread of its own.")
+        require(not pair.together.broken, "The replicas run one after another, and not together.")
         with torch.no_grad():
             recorded = any(output.requires_grad for output in run(replicas))
         require(not recorded, "Under `no_grad`, the replicas still record a graph.")

@@ -47,7 +47,8 @@ def save_less(function: Any) -> Results:
 def saved_by(result: Any) -> tuple[Tensor, ...]:
     node: Any = tracked(result).grad_fn
     stashed = any(isinstance(value, Tensor) for value in vars(node).values())
-    require(not stashed, "Keep tensors with `ctx.save_for_backward`, not as attributes of `ctx`.")
+    why = "Autograd neither checks nor frees an attribute of `ctx`"
+    require(not stashed, f"{why}, so keep tensors with `ctx.save_for_backward`.")
     return tuple(node.saved_tensors)
 
 

@@ -76,4 +76,7 @@ def swap_rows(function: Any) -> Results:
 @scenario
 def keep_activation(function: Any) -> Results:
     net = nn.Sequential(nn.Linear(3, 4), nn.ReLU(inplace=True), nn.Linear(4, 1))
-    return {"result": tensor_from(function(net, torch.randn(2, 3)))}
+    before, result = repr(net), tensor_from(function(net, torch.randn(2, 3)))
+    require(repr(net) == before, "It changes `net`, and the task is to leave that as it is.")
+    require(not net[0]._forward_hooks, "It leaves its hook on `net`.")
+    return {"result": result}

@@ -102,4 +102,4 @@ def leaf_update(function: Any) -> Results:
 @scenario
 def chunk_write(function: Any) -> Results:
     layer = nn.Linear(3, 4)
-    return backward_from(function(layer, 20 * torch.randn(5, 3)), layer)
+    return backward_from(function(layer, 4 * torch.randn(5, 3)), layer)

@@ -69,7 +69,7 @@ def _page(outcome: Outcome, base: Outcome, graph: str) -> Page:
     program = _program(outcome, base, outcome.error_line) + printed_html(outcome.printed)
     sides = style.sides(f'<div class="picture">{main[1]}</div>', program) if main[1] else program
     return Page(
-        outcome.verdict, outcome.text, _program(outcome, base, None), verdict + sides + folds
+        outcome.verdict, outcome.text, _program(outcome, outcome, None), verdict + sides + folds
     )
 
 

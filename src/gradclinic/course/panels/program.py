@@ -115,7 +115,8 @@ def _definition(function: Any) -> _Definition | None:
     if len(found) != 1 or _outline(code) not in map(_outline, _codes(compiled)):
         return None  # ambiguous, or the file has changed since it was imported
     words = {node.id for node in ast.walk(found[0]) if isinstance(node, ast.Name)}
-    reflects = words & {code.co_name, "locals", "vars", "eval", "exec", "super"}
+    reflects = words & {code.co_name, "locals", "vars", "eval", "exec"}
+    reflects |= {"__class__"} & set(code.co_freevars)  # it calls super()
     shares = any(isinstance(node, ast.Nonlocal) for node in ast.walk(found[0]))
     return None if reflects or shares else found[0]
 
