@@ -54,7 +54,7 @@ def late_trace(**options):
 def traced(function, trace=None):
     trace = trace or late_trace()
     result, error = attempt(function, trace)
-    assert trace._recorder.fault is None, trace._recorder.fault
+    assert trace.fault is None, trace.fault
     return trace, result, error
 
 

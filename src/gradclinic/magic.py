@@ -108,20 +108,20 @@ def trace_cell(line: str, cell: str) -> Any:
         raise UsageError(f"%%trace takes only --strict, but got {line.strip()!r}.")
     body, observer, finished = Cell(cell), Observer(strict=bool(line.strip())), False
     try:
-        with body.own_traceback(), observer:
+        with body.own_traceback(), observer.trace:
             value = body.run()
         finished = True
         return value
     finally:
-        if observer.conflicts or finished:
-            display(style.Html(_report(observer), repr(observer)))
+        if observer.trace.conflicts or finished:
+            display(style.Html(_report(observer), repr(observer.trace)))
 
 
 def _report(observer: Observer) -> str:
-    conflicts = observer.conflicts
+    conflicts = observer.trace.conflicts
     if not conflicts:
         text = "No conflict: the trace saw no write to anything that backward read."
-        if not observer.backward_passes:
+        if not observer.trace.backward_passes:
             return style.box("", "No backward pass ran in this cell, so nothing was checked.")
         return style.box("good", text)
     parts = [*map(conflict_html, conflicts), conflict_timeline(conflicts).body]

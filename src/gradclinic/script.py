@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from .tracing.sites import HIDDEN, origins
+from .places import HIDDEN, origins
 from .tracing.trace import Trace
 
 SILENT_CONFLICT = 3  # the exit status, where the script's own is 0
@@ -17,25 +17,19 @@ def _say(report: str) -> None:
     sys.stderr.write(f"\ngradclinic{rank}:\n{report}\n")
 
 
-class _ScriptTrace(Trace):
-    def _on_silent(self, report: str) -> None:
-        _say(report)
-
-
 def run_script(argv: list[str], strict: bool) -> int:
     script = os.path.abspath(argv[0])
     sys.argv = list(argv)
     if not sys.flags.safe_path:
         sys.path[0] = str(Path(script).resolve().parent)
-    trace, status, shown = _ScriptTrace(strict), 0, ""
+    trace, status, shown = Trace(strict, on_silent=_say), 0, ""
     with trace:
         try:
             _execute_as_main(script)
         except SystemExit as leaving:
             status = _status(leaving.code)
         except BaseException as error:
-            if isinstance(error, RuntimeError):
-                trace._recorder.explain(error, "", [])
+            trace.explain(error)
             error.with_traceback(_from_the_script(error.__traceback__))
             sys.excepthook(type(error), error, error.__traceback__)
             status = 130 if isinstance(error, KeyboardInterrupt) else 1

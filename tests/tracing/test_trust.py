@@ -14,7 +14,7 @@ from torch import nn
 
 import gradclinic
 from gradclinic._torch import autograd
-from gradclinic.tracing import backward, damage, memory, sites
+from gradclinic.tracing import errors, ledger, sites, writes
 
 
 def overwrite():
@@ -71,9 +71,9 @@ def test_nested_traces_both_see_it_and_add_one_note():
     ("owner", "name"),
     [
         (sites.Locator, "locate"),
-        (memory.Ledger, "add"),
-        (damage.Damage, "after"),
-        (backward.Backward, "failed_read"),
+        (ledger.Ledger, "add"),
+        (writes.Writes, "after"),
+        (errors.Errors, "of_backward"),
     ],
 )
 def test_a_fault_of_its_own_costs_only_the_trace(monkeypatch, owner, name):
@@ -206,5 +206,5 @@ def test_trace_and_gpus_need_only_torch_and_importing_patches_nothing():
         "with gpus(2, virtual=True), trace() as t:\n"
         "    y = torch.nn.DataParallel(torch.nn.Linear(2, 2).cuda())(torch.ones(4, 2)).exp()\n"
         "    y.data.zero_(); y.sum().backward()\n"
-        "assert 'Silently wrong' in str(t) and not t._recorder.fault\n"
+        "assert 'Silently wrong' in str(t) and not t.fault\n"
     )

@@ -47,6 +47,14 @@ def parse_stale(error: BaseException) -> Stale | None:
     return Stale(tuple(map(int, re.findall(r"\d+", match[1]))), int(match[2]), int(match[3]))
 
 
+def node_of(output: Any) -> Node:
+    """The node behind a tensor or a GradientEdge."""
+    try:
+        return output.grad_fn if isinstance(output, Tensor) else getattr(output, "node", None)
+    except RuntimeError:  # a view that autograd will refuse to use
+        return None
+
+
 def is_leaf_node(node: Node) -> bool:
     return type(node) is _C._functions.AccumulateGrad
 

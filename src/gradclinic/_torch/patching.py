@@ -25,6 +25,7 @@ Patch = tuple[Any, str, Any]  # owner, attribute, replacement
 Context = contextlib.AbstractContextManager[Any]
 
 is_compiling = torch.compiler.is_compiling
+MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
-from ..tracing.labels import error_text
-from ..tracing.records import Conflict
-from ..tracing.sites import USER, Site, origins
+from ..explain.labels import error_text
+from ..places import USER, origins
+from ..records import Conflict, Site
 from .content import MODEL, define, entry, source_of
 from .gradients import Gradients, copied
 from .lessons import SCENARIOS, Calls, Wrong
@@ -75,7 +75,7 @@ def _try(name: str, answer: Any, seed: int) -> _Trial:
     verdict = trial.verdict
     with repeatable(seed) as printed:
         try:
-            with observer, counted:
+            with observer.trace, counted:
                 results = SCENARIOS[name](answer)
             trial.results = {what: copied(each) for what, each in results.items()}
         except Wrong as wrong:
@@ -86,7 +86,7 @@ def _try(name: str, answer: Any, seed: int) -> _Trial:
             unfinished = "ellipsis" in str(error).lower()
             verdict.text = "There is still a `...` to fill in." if unfinished else "It raises:"
             verdict.error, verdict.line = error_text(error), _line(error)
-    verdict.printed, verdict.conflicts = printed.getvalue(), observer.conflicts
+    verdict.printed, verdict.conflicts = printed.getvalue(), observer.trace.conflicts
     trial.calls = calls.names
     return trial
 

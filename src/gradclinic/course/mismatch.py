@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._torch.tensors import quiet
-from ..tracing.labels import percent
+from ..explain.labels import percent
 from .gradients import TOLERANCE, Gradients, differences, overall
 
 SHOWN = 6  # numbers of each

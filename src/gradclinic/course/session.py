@@ -9,10 +9,10 @@ from typing import TypeVar
 import torch
 
 from ..devices.gpus import hold
+from ..explain.labels import error_text
+from ..places import ipython_shell
 from ..render import style
 from ..render.report import error_html, lines_html
-from ..tracing.labels import error_text
-from ..tracing.sites import ipython_shell
 from .outcome import IN_PLACE
 from .tracebacks import traceback_of
 

@@ -4,8 +4,8 @@ import os
 import re
 import traceback
 
+from ..places import USER, cell_label, origins
 from ..render.style import escape
-from ..tracing.sites import USER, cell_label, origins
 
 _FRAME = re.compile(r'  File "(.+)", line (\d+), in (.+)\n((?:    .*\n)*)')
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep

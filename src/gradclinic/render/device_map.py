@@ -8,7 +8,7 @@ from torch import nn
 
 from ..devices.attributes import LeftBehind
 from ..devices.step import Column, Step, run_step
-from ..tracing.labels import error_text
+from ..explain.labels import error_text
 from . import style
 from .report import error_html
 from .style import Html, escape, prose

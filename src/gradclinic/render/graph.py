@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..tracing.graph import Graph, Kept, Op, require_graph, snapshot
-from ..tracing.labels import node_gloss, shape_label, slot_label
-from ..tracing.sites import Site
+from ..explain.labels import node_gloss, shape_label, slot_label
+from ..records import Graph, Kept, Op, Site
+from ..tracing.snapshot import require_graph, snapshot
 from ..tracing.trace import Trace, require_trace
 from . import layout, style
 from .style import Picture, shorten
@@ -37,8 +37,8 @@ def draw(output: Tensor, *, trace: Trace | None = None) -> Picture:
     Grey: an operation, with what it saved in orange, and in red with a cross what was written
     since. Blue: a leaf. Green: the output. A trace adds the source lines.
     """
-    recorder = None if trace is None else require_trace(trace, "draw(trace=...)")._recorder
-    graph = snapshot(require_graph(output, "draw()"), recorder)
+    graph_of = snapshot if trace is None else require_trace(trace, "draw(trace=...)").graph_of
+    graph = graph_of(require_graph(output, "draw()"))
     return pictures([View(graph, graph.fault())])[0]
 
 

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Collection
 
+from ..explain.labels import listed, shape_label, slot_label
 from ..stepping.records import Bar, Block, Memory, Number, Numbers, Saved
-from ..tracing.labels import listed, shape_label, slot_label
 from .style import escape, prose
 
 BAND, BARS = 8, 12  # cells in a row, and bars of one block

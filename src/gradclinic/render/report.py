@@ -1,7 +1,7 @@
 """A conflict's report, and an exception, as HTML."""
 
-from ..tracing import report
-from ..tracing.records import Conflict
+from ..explain import report
+from ..records import Conflict
 from . import style
 from .style import escape, prose
 

@@ -4,9 +4,9 @@ import functools
 import linecache
 import textwrap
 
+from ..explain.labels import node_gloss, percent, slot_label
+from ..places import cell_label
 from ..stepping.records import Memory, Outgoing, Run, Saved, Step, Visit
-from ..tracing.labels import node_gloss, percent, slot_label
-from ..tracing.sites import cell_label
 from . import behaviour, code, memory, style
 from .graph import View, pictures
 from .memory import memory_html, numbers_html

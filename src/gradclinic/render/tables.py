@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from .._torch.tensors import quiet, share_a_counter, storage_of, version_of
-from ..tracing.graph import require_graph, snapshot
-from ..tracing.labels import letter
+from ..explain.labels import letter
+from ..tracing.snapshot import require_graph, snapshot
 from . import style
 from .style import Html, escape, prose
 

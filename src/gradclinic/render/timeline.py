@@ -3,10 +3,9 @@
 import functools
 from typing import NamedTuple
 
-from ..tracing import report
-from ..tracing.labels import letter, shape_label
-from ..tracing.records import Conflict, Event, Save
-from ..tracing.sites import Site
+from ..explain import report
+from ..explain.labels import letter, shape_label
+from ..records import Conflict, Event, Mark, Save, Site
 from ..tracing.trace import Trace, require_trace
 from . import style
 from .style import Picture, escape, shorten
@@ -42,10 +41,9 @@ class Row(NamedTuple):
 
 def timeline(trace: Trace) -> Picture:
     """Draw when each tensor was saved, written and read: the conflicts' if there are any."""
-    findings = require_trace(trace, "timeline()")._recorder.findings
-    if findings.conflicts:
-        return conflict_timeline(findings.conflicts)
-    lanes = _lanes(findings.log)
+    if conflicts := require_trace(trace, "timeline()").conflicts:
+        return conflict_timeline(conflicts)
+    lanes = _lanes(trace.log.events)
     if not lanes:
         raise ValueError(
             "This trace saw no tensor saved for backward. Run the forward pass inside the "
@@ -55,7 +53,7 @@ def timeline(trace: Trace) -> Picture:
     notes = ["No conflict."]
     if len(lanes) > LANES:
         notes.append(f"{LANES} of {len(lanes)} counters are shown.")
-    if not findings.logging:
+    if not trace.log.is_whole:
         notes.append("Only the start of the run was kept.")
     return _picture(shown, notes, "Timeline with no conflict.", FULL)
 
@@ -64,25 +62,25 @@ def _lanes(log: list[Event]) -> list[Lane]:
     """One for each counter that a node relies on. Those that were written come first."""
     lanes: dict[object, Lane] = {}
     for event in log:
-        if event.kind == "save" and event.save and event.lane not in lanes:
+        if event.kind == Mark.SAVE and event.save and event.lane not in lanes:
             events = [other for other in log if other.lane == event.lane]
             lanes[event.lane] = Lane(
                 report.subject(event.save), shape_label(event.save.shape), events
             )
     kept = [lane for lane in lanes.values() if lane.detail != shape_label(())] or lanes.values()
-    return sorted(kept, key=lambda lane: all(event.kind != "write" for event in lane.events))
+    return sorted(kept, key=lambda lane: all(event.kind != Mark.WRITE for event in lane.events))
 
 
 def comparison_timeline(log: list[Event], spoiled: Save | None) -> Picture | None:
     """A run with no conflict, on the counter most like the one that another run spoiled."""
-    saves = [(e, e.save) for e in log if e.kind == "save" and e.save and e.save.shape]
+    saves = [(e, e.save) for e in log if e.kind == Mark.SAVE and e.save and e.save.shape]
     if not saves:
         return None
 
     def likeness(pair: tuple[Event, Save]) -> tuple[bool, ...]:
         save, other = pair[1], spoiled
         if other is None:
-            return (any(e.kind == "write" and e.lane == pair[0].lane for e in log),)
+            return (any(e.kind == Mark.WRITE and e.lane == pair[0].lane for e in log),)
         ours, theirs = save.site, other.site
         same_call = ours.op == theirs.op, ours.module == theirs.module, save.slot == other.slot
         return *same_call, ours.replica == theirs.replica, ours.source == theirs.source
@@ -98,13 +96,13 @@ def comparison_timeline(log: list[Event], spoiled: Save | None) -> Picture | Non
 def conflict_timeline(conflicts: list[Conflict], brief: bool = False) -> Picture:
     lanes = []
     for conflict in conflicts[: 1 if brief else LANES]:
-        save, write, events = conflict._save, conflict._write, list(conflict._events)
+        save, write, events = conflict.save, conflict.write, list(conflict.events)
         title, detail = report.subject(save), shape_label(save.shape)
         if report.only_shares_a_counter(conflict):
             title, detail = "one counter", "shared by tensors that do not overlap"
         elif write.name:
             detail = f"{write.name} {detail}"
-        lanes.append(Lane(title, detail, events, *conflict._clocks))
+        lanes.append(Lane(title, detail, events, *conflict.clocks))
     more = len(conflicts) - len(lanes)
     notes = [f"{more} more {'conflict is' if more == 1 else 'conflicts are'} not shown."] * (
         more > 0
@@ -139,9 +137,12 @@ def _rows(lanes: list[Lane], room: Room) -> list[Row]:
 
 
 def _is_key(lane: Lane, event: Event) -> bool:
-    if event.kind == "read" and lane.write is None:
+    if event.kind == Mark.READ and lane.write is None:
         return any(each.clock == lane.save and each.save == event.save for each in lane.events)
-    return event.clock in (lane.save, lane.write) or event.kind in ("failed read", "wrong read")
+    return event.clock in (lane.save, lane.write) or event.kind in (
+        Mark.FAILED_READ,
+        Mark.WRONG_READ,
+    )
 
 
 def _text(x: float, y: float, text: str, size: float, ink: str, more: str = "") -> str:
@@ -201,7 +202,9 @@ def _row(row: Row, lanes: list[Lane], left: int, top: int) -> tuple[list[str], i
         y += LINE - 1
         parts.append(text(y, shorten(where, 62), 11.5, style.FAINT))
     height = y + 7 - top
-    fill = {"save": style.SAVED, "read": style.OUTPUT}.get(min(kinds, default=""), style.SPOILED)
+    fill = {Mark.SAVE: style.SAVED, Mark.READ: style.OUTPUT}.get(
+        min(kinds, default=Mark.WRITE), style.SPOILED
+    )
     band = f'<rect y="{top}" width="100%" height="{height}" fill="{fill}" opacity=".45"/>'
     rule = f'<path d="M0 {top}H{left + TEXT}" stroke="{style.OPERATION}"/>'
     return [band * bool(kinds), rule, *parts], height
@@ -214,12 +217,12 @@ def _wrapped(site: Site) -> list[str]:
 
 def _bands(x: float, lane: Lane, marks: list[tuple[float, Event]]) -> list[str]:
     """Solid while a node relies on the tensor, broken from the write that spoils it."""
-    saves = [y for y, e in marks if e.kind == "save" and lane.save in (None, e.clock)]
+    saves = [y for y, e in marks if e.kind == Mark.SAVE and lane.save in (None, e.clock)]
     write = next((y for y, e in marks if e.clock == lane.write), None)
     end = marks[-1][0] if marks else 0
     solid = f'stroke="{style.SAVED_INK}" stroke-width="6" opacity=".55"'
     if write is None:
-        reads = [y for y, event in marks if event.kind == "read"]
+        reads = [y for y, event in marks if event.kind == Mark.READ]
         spans = ((y, next((read for read in reads if read > y), y)) for y in saves)
         return [f'<path d="M{x} {start}V{stop}" {solid}/>' for start, stop in spans]
     broken = f'stroke="{style.SPOILED_INK}" stroke-width="6" stroke-dasharray="4 4"'
@@ -245,22 +248,22 @@ _WRONG = f'<path d="M0 -12L13 10H-13Z"/><path d="M0 -4V2M0 6V6.1" {_STROKE}/>'
 
 def _wording(event: Event, key: bool) -> tuple[str, str, str, str]:
     version, expected = event.version, event.save.version if event.save else None
-    if event.kind == "save":
+    if event.kind == Mark.SAVE:
         title = "saved" if version is None else f"saved at version {version}"
         return _SAVE, style.SAVED_INK, title, report.subject(event.save) if event.save else ""
-    if event.kind == "write":
+    if event.kind == Mark.WRITE:
         title = (
             "written, counter not moved" if version is None else f"written, now version {version}"
         )
         detail = shorten(event.name[::-1], 30)[::-1] if event.name else f"by {event.site.op}"
         return _WRITE, style.SPOILED_INK if key else style.INK, title, detail.removesuffix("by ")
-    if event.kind == "failed read":
+    if event.kind == Mark.FAILED_READ:
         return (
             _FAILED,
             style.SPOILED_INK,
             "read fails",
             f"expected version {expected}, found {version}",
         )
-    if event.kind == "wrong read":
+    if event.kind == Mark.WRONG_READ:
         return _WRONG, style.SPOILED_INK, "reads wrong values", "no error is raised"
-    return _READ, style.FINE_INK, "read", "" if version is None else f"still version {version}"
+    return _READ, style.FINE_INK, Mark.READ, "" if version is None else f"still version {version}"

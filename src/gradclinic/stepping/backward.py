@@ -11,8 +11,7 @@ from torch import Tensor
 from .._torch import autograd
 from .._torch.autograd import Node
 from .._torch.tensors import standing_in
-from ..tracing import graph
-from ..tracing.sites import Site
+from ..records import Graph, Kept, Op, Site
 from .records import Outgoing, Saved, Visit
 from .saves import Note, Saves
 from .values import distance, has_values, numbers, same
@@ -72,21 +71,21 @@ class Pass:
             return self._names.get(id(node.variable), "")
         return type(node).__name__
 
-    def _draw(self, joined: bool) -> graph.Graph:
-        ops = [graph.Op("backward()", inputs=[self._nodes[n] for n in self._roots])] * joined
+    def _draw(self, joined: bool) -> Graph:
+        ops = [Op("backward()", inputs=[self._nodes[n] for n in self._roots])] * joined
         for node in self._nodes:
             if autograd.is_leaf_node(node):
                 shape = tuple(node.variable.shape)
-                ops.append(graph.Op(self._name(node) or "leaf", leaf_shape=shape))
+                ops.append(Op(self._name(node) or "leaf", leaf_shape=shape))
                 continue
             note = self._saves.note_of(node) or Note(None, True)
-            op = graph.Op(self._name(node), autograd.sequence_number(node))
+            op = Op(self._name(node), autograd.sequence_number(node))
             op.inputs = [self._nodes[source] for source in autograd.inputs_of(node)]
             op.kept = [_in_graph(kept.read(tensor)) for kept, tensor in note.alive()]
             op.freed = autograd.is_freed(node)
             op.site = note.place and Site(note.place.file, note.place.lines[0], "")
             ops.append(op)
-        return graph.Graph(ops, self._shape)
+        return Graph(ops, self._shape)
 
     def _starts(self, node: Node, arriving: Gradients) -> None:
         note = self._saves.note_of(node) or Note(None, True)
@@ -169,10 +168,10 @@ class Pass:
         return turn.visit._replace(leaves=tuple(outgoing))
 
 
-def _in_graph(saved: Saved) -> graph.Kept:
+def _in_graph(saved: Saved) -> Kept:
     expected = saved.expected if saved.stale else None
     changed = saved.spoiled and not saved.stale
-    return graph.Kept(saved.slot, saved.now.shape, saved.found, expected, changed)
+    return Kept(saved.slot, saved.now.shape, saved.found, expected, changed)
 
 
 def _replay(node: Node, note: Note, arriving: Gradients, on_old_values: bool) -> Any:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch.tensors import Layout, counter_handle, share_a_counter, storage_of, version_of
 from ..devices.gpus import device_of
-from ..tracing.labels import letter
+from ..explain.labels import letter
 from .names import Named
 from .records import Bar, Block, Memory, Saved
 from .saves import Saves

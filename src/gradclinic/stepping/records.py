@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ..tracing.graph import Graph
+from ..records import Graph
 
 Number = bool | int | float | complex
 Kind = Literal["name", "view", "parameter", "buffer", "gradient", "array", "saved"]

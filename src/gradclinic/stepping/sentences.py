@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._torch.autograd import parse_stale
-from ..tracing.labels import listed, percent, slot_label
+from ..explain.labels import listed, percent, slot_label
 from .records import Bar, Block, Memory, Saved, Visit
 
 CLAUSES = 3  # at most

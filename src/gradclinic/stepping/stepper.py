@@ -18,7 +18,7 @@ from torch import Tensor
 from .._torch import autograd
 from .._torch.patching import BACKWARD_CALLS, Mode, installed, is_compiling, replica_of
 from .._torch.tensors import tensors_in, unobserved
-from ..tracing.labels import error_text
+from ..explain.labels import error_text
 from . import names, sentences
 from .backward import Pass
 from .memory import Looker

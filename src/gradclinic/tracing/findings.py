@@ -7,17 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from .._torch.tensors import base_of, place_of
-from .memory import Memory, Slot
-from .records import Conflict, Event, Save, Write
-from .sites import Site
+from ..explain.report import describe
+from ..records import Conflict, Event, Mark, Save, Site, Write
+from .ledger import Memory, Slot
 
 HISTORY = 64  # events remembered for each storage that is saved
 LOG_LIMIT = 24  # events, and as many reads again; a conflict keeps its own, however late
 
 
 class Findings:
-    def __init__(self) -> None:
-        self.log_limit = LOG_LIMIT
+    """Owns the conflicts, the log, and the clock that orders all events."""
+
+    def __init__(self, log_limit: int) -> None:
+        self.log_limit = log_limit
         self.conflicts: list[Conflict] = []
         self.log: list[Event] = []
         self.logging = True
@@ -25,7 +27,7 @@ class Findings:
         self._clock = itertools.count()
         self._known: dict[Any, Conflict] = {}
 
-    def event(self, kind: Any, site: Site, lane: Any, version: int | None, **more: Any) -> Event:
+    def event(self, kind: Mark, site: Site, lane: Any, version: int | None, **more: Any) -> Event:
         return Event(next(self._clock), kind, site, lane, version, **more)
 
     def keep(self, event: Event, memory: Memory | None) -> None:
@@ -39,12 +41,14 @@ class Findings:
     def saved(self, slot: Slot, tensor: Tensor) -> None:
         save = slot.save
         lane = place_of(base_of(tensor))
-        slot.event = Event(next(self._clock), "save", save.site, lane, save.version, save)
+        slot.event = Event(next(self._clock), Mark.SAVE, save.site, lane, save.version, save)
         self.keep(slot.event, slot.memory)
 
     def read(self, slot: Slot, backward: Site) -> None:
         if slot.event:
-            event = self.event("read", backward, slot.event.lane, slot.save.version, save=slot.save)
+            event = self.event(
+                Mark.READ, backward, slot.event.lane, slot.save.version, save=slot.save
+            )
             if not self.logging and self.logging_reads and slot.event in self.log:
                 self.log.append(event)
             self.keep(event, slot.memory)
@@ -58,7 +62,7 @@ class Findings:
         if write.site.file is None:
             return any(known.saved == slot.save.site for known in self.conflicts)
         known = self._known.get(_key(slot.save, write, silent=True))
-        return known is not None and write.name in (known._write.name, *known._others)
+        return known is not None and write.name in (known.write.name, *known.others)
 
     def add(
         self, slot: Slot, write: Write, backward: Site | None, *, silent: bool, version: int | None
@@ -67,15 +71,17 @@ class Findings:
         key = _key(slot.save, write, silent)
         known = self._known.get(key)
         if known is not None:
-            if write.name not in (None, known._write.name, *known._others):
-                grown = dataclasses.replace(known, _others=(*known._others, str(write.name)))
+            if write.name not in (None, known.write.name, *known.others):
+                grown = _worded(known, others=(*known.others, str(write.name)))
                 for conflicts in (self.conflicts, self.unannounced):
                     conflicts[:] = [grown if each is known else each for each in conflicts]
                 self._known[key] = grown
             return (
-                self._known[key] if silent else self.describe(slot, write, backward, False, version)
+                self._known[key]
+                if silent
+                else self._conflict(slot, write, backward, False, version)
             )
-        conflict = self._known[key] = self.describe(slot, write, backward, silent, version)
+        conflict = self._known[key] = self._conflict(slot, write, backward, silent, version)
         if silent:
             self.conflicts.append(conflict)
             self.unannounced.append(conflict)
@@ -83,7 +89,7 @@ class Findings:
             self.conflicts.insert(sum(not each.silent for each in self.conflicts), conflict)
         return conflict
 
-    def describe(
+    def _conflict(
         self, slot: Slot, write: Write, backward: Site | None, silent: bool, version: int | None
     ) -> Conflict:
         region, changed = slot.region, None
@@ -95,22 +101,24 @@ class Findings:
             changed = region.differs() if touched else None if overlaps else False
         events, clocks = self._story(slot, write, backward, silent, version)
         later = [e for e in events if write.event and e.clock > write.event.clock]
-        carried = any(e.kind == "save" and e.site == slot.save.site for e in later)
-        return Conflict(silent, changed, slot.save, write, version, carried, events, clocks)
+        carried = any(e.kind == Mark.SAVE and e.site == slot.save.site for e in later)
+        return _worded(
+            Conflict(silent, changed, slot.save, write, version, carried, events, clocks)
+        )
 
     def _story(
         self, slot: Slot, write: Write, backward: Site | None, silent: bool, version: int | None
     ) -> tuple[tuple[Event, ...], tuple[int, int]]:
         """Everything that happened on the slot's counter, as far as it is remembered."""
-        save = slot.event or self.event("save", slot.save.site, None, None)
+        save = slot.event or self.event(Mark.SAVE, slot.save.site, None, None)
         save = save._replace(save=slot.save, version=slot.save.version)
         bumped = None if silent else version
-        written = write.event or self.event("write", write.site, save.lane, bumped)
+        written = write.event or self.event(Mark.WRITE, write.site, save.lane, bumped)
         history = [*self.log, *(slot.memory.history if slot.memory else ())]
         events = {e.clock: e for e in history if e.lane and e.lane in (save.lane, written.lane)}
         events |= {save.clock: save, written.clock: written}
         if backward is not None:
-            kind = "wrong read" if silent else "failed read"
+            kind = Mark.WRONG_READ if silent else Mark.FAILED_READ
             read = self.event(kind, backward, save.lane, version, save=slot.save)
             events[read.clock] = read
         story = tuple(event._replace(lane=save.lane) for _, event in sorted(events.items()))
@@ -120,3 +128,8 @@ class Findings:
 def _key(save: Save, write: Write, silent: bool) -> Any:
     writer = write.site[:3], write.site.caller
     return writer if silent and write.site.file else (writer, save.site[:4], save.slot, silent)
+
+
+def _worded(conflict: Conflict, **changes: Any) -> Conflict:
+    conflict = dataclasses.replace(conflict, **changes)
+    return dataclasses.replace(conflict, report=describe(conflict))

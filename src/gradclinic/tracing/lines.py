@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from .names import stack
-from .sites import USER, origins
+from ..places import USER, origins, stack
 
 Listener = Callable[[FrameType, str], None]
 

@@ -1,23 +1,17 @@
 """What the user calls a tensor. This searches the call stack, so it runs only for a conflict."""
 
 import re
-import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._torch.patching import MODULE_CALL
 from .._torch.tensors import base_of, place_of
-from .sites import MODULE_CALL, USER, Locator, Site, origins
-
-
-def stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+from ..places import USER, origins, stack
+from ..records import Site
+from .sites import Locator
 
 
 def running_optimizer() -> str | None:
@@ -36,6 +30,8 @@ def _variables() -> Iterator[tuple[str, Any]]:
 
 
 class Namer:
+    """Owns the names of the parameters and buffers that it last looked up."""
+
     def __init__(self, locator: Locator) -> None:
         self._locator = locator
         self._state: dict[Any, tuple[str, bool]] = {}

@@ -1,80 +1,16 @@
 """Where in the user's program a torch call came from."""
 
 import functools
-import linecache
-import os
 import sys
-import sysconfig
 import threading
 import weakref
 from types import FrameType
-from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from .._torch.patching import replica_of
-
-HIDDEN, LIBRARY, USER, GENERATED = range(4)
-COMPILED = "a compiled graph"  # the op of every call made inside one
-SHOWN = "<program "  # starts the file name of code that is shown beside its own reports
-
-MODULE_CALL = nn.Module._wrapped_call_impl.__code__
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
-_LAUNCHERS = ("IPython", "ipykernel", "traitlets", "tornado", "_pytest", "pluggy")
-
-
-class Site(NamedTuple):
-    """One torch call. `file` and `line` are None where the trace did not see it."""
-
-    file: str | None
-    line: int | None
-    op: str
-    module: str | None = None  # the path from the outermost running module, "" for that one
-    module_type: str | None = None
-    replica: str | None = None  # such as "replica 1 on cuda:1"
-    caller: tuple[str, int] | None = None  # the user's line, where `file` is in a library
-
-    @property
-    def place(self) -> str:
-        """`model.py:14`, or `cell [3], line 14` in a notebook."""
-        return place_label(self.file, self.line) if self.file else "(line not seen)"
-
-    @property
-    def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip() if self.file and self.line else ""
-
-    @property
-    def owner(self) -> str:
-        """The module that was running, such as `layer 1.bn (BatchNorm2d), replica 1 on cuda:1`."""
-        module = f"layer {self.module} ({self.module_type})" if self.module else self.module_type
-        return ", ".join(filter(None, (module, self.replica)))
-
-
-def unseen(op: str = "") -> Site:
-    return Site(None, None, op)
-
-
-class _Origins(dict[str, int]):
-    """Whose code each file is."""
-
-    def __missing__(self, file: str) -> int:
-        installed = file.partition("-packages" + os.sep)[2]
-        if any(mark in file for mark in ("<eval_with_key", "torchinductor_", "_aot_autograd")):
-            origin = GENERATED
-        elif file.startswith((_PACKAGE, _TORCH, "<frozen")):
-            origin = HIDDEN
-        elif installed:
-            origin = HIDDEN if installed.startswith(_LAUNCHERS) else LIBRARY
-        else:
-            origin = HIDDEN if file.startswith(_STDLIB) else USER
-        self[file] = origin
-        return origin
-
-
-origins = _Origins()
+from .._torch.patching import MODULE_CALL, replica_of
+from ..places import GENERATED, USER, origins
+from ..records import COMPILED, Site
 
 
 class _Thread(threading.local):
@@ -85,7 +21,7 @@ this_thread = _Thread()
 
 
 class Locator:
-    """Turns the call stack into a Site, and remembers the models it has met."""
+    """Turns the call stack into a Site. It owns the list of the models that it has met."""
 
     def __init__(self) -> None:
         self.models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -143,30 +79,3 @@ def _replica(frame: FrameType | None) -> str:
             return replica
         frame = frame.f_back
     return "a replica"
-
-
-def ipython_shell() -> Any:
-    """The running IPython, if any. This never imports it."""
-    ipython = sys.modules.get("IPython")
-    return ipython and ipython.get_ipython()
-
-
-def cell_label(file: str) -> str | None:
-    """`cell [3]`, by the number in front of the notebook cell, if `file` holds one."""
-    shell = ipython_shell()
-    if shell is None or not ("ipykernel_" in file or "ipython-input" in file):
-        return None
-    text = "".join(linecache.getlines(file)).strip()
-    history = shell.history_manager
-    cells = list(enumerate(zip(history.input_hist_raw, history.input_hist_parsed)))
-    for number, forms in reversed(cells):
-        if text and any(form.strip().endswith(text) for form in forms):
-            return f"cell [{number}]"
-    return "a cell"
-
-
-def place_label(file: str, line: int | None) -> str:
-    if file.startswith(SHOWN):
-        return f"line {line}"
-    cell = cell_label(file)
-    return f"{cell}, line {line}" if cell else f"{os.path.basename(file)}:{line}"

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...devices.gpus import gpus
 from ...render.tables import saved
-from ...tracing.writes import may_write
+from ...tracing.targets import may_write
 from ..outcome import IN_PLACE
 
 Results = dict[str, Any]

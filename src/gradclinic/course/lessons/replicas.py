@@ -64,9 +64,9 @@ def cause_false_alarm(function: Any) -> Results:
     x = leaf(4)
     h = x * 2
     before = h.detach().clone()
-    with Observer() as observer:
+    with Observer().trace as trace:
         in_place_error(function(h))
-    changed = any(each.values_changed for each in observer.conflicts)
+    changed = any(each.values_changed for each in trace.conflicts)
     require(not changed, "That is a true alarm: the saved values did change.")
     require(not torch.equal(h, before), "The write should change at least one number of `h`.")
     return {}

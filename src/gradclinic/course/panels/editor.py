@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from ...devices.gpus import on_this_thread
+from ...explain.labels import error_text
+from ...places import ipython_shell
 from ...tracing import lines
-from ...tracing.labels import error_text
-from ...tracing.sites import ipython_shell
 from ..gradients import Gradients
 from .program import Program
 from .run import UNCHECKED, Outcome, run

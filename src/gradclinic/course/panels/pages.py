@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...explain.labels import listed
+from ...records import Graph, Op
 from ...render import style
 from ...render.code import code_html
 from ...render.device_map import map_html
@@ -11,8 +13,6 @@ from ...render.graph import View, pictures
 from ...render.report import conflict_html, error_html, printed_html
 from ...render.style import prose
 from ...render.timeline import comparison_timeline, conflict_timeline
-from ...tracing.graph import Graph, Op
-from ...tracing.labels import listed
 from .run import FAIL, PASS, UNCHECKED, WRONG, Outcome
 
 LOOKS = {FAIL: ("✕", "bad"), WRONG: ("⚠", "warn"), PASS: ("✓", "good"), UNCHECKED: ("–", "")}
@@ -95,7 +95,7 @@ def _pictures(outcome: Outcome, base: Outcome, graph: str) -> Iterator[tuple[str
     """The one that says most comes first."""
     if outcome.picture:
         yield "", outcome.picture
-    spoiled = base.conflicts[0]._save if base.conflicts else None
+    spoiled = base.conflicts[0].save if base.conflicts else None
     found = []
     if outcome.conflicts:
         found.append(("The timeline", conflict_timeline(outcome.conflicts, brief=True).body))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from ...tracing.sites import SHOWN
+from ...places import SHOWN
 from .resolve import Resolver, unparse
 
 _Definition = ast.FunctionDef | ast.Lambda

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..._torch.tensors import quiet
 from ...devices.step import Step, watching
-from ...tracing.graph import Graph
-from ...tracing.labels import error_text, percent
-from ...tracing.records import Conflict, Event
+from ...explain.labels import error_text, percent
+from ...records import Conflict, Event, Graph
 from ..gradients import TOLERANCE, Gradients, copied, differences, overall
 from ..outcome import Observer, repeatable
 from .program import Program, new_file
@@ -51,9 +50,13 @@ def run(
     steps: list[Step] = []
     with repeatable() as printed:
         try:
-            with watching(error_text) as steps, observer:
+            with watching(error_text) as steps, observer.trace:
                 result = program.load(file)()
-                if isinstance(result, Tensor) and result.grad_fn and not observer.backward_passes:
+                if (
+                    isinstance(result, Tensor)
+                    and result.grad_fn
+                    and not observer.trace.backward_passes
+                ):
                     result = result.backward()  # it was a loss
                 result = list(result) if isinstance(result, Iterator) else result
                 got = None if result is None else copied(result)
@@ -62,7 +65,11 @@ def run(
                 raise
             outcome.error, outcome.error_line = error_text(error), _line_of(error, file)
             traceback.clear_frames(error.__traceback__)
-    outcome.conflicts, outcome.graph, outcome.log = observer.conflicts, observer.graph, observer.log
+    outcome.conflicts, outcome.graph, outcome.log = (
+        observer.trace.conflicts,
+        observer.graph,
+        observer.trace.log.events,
+    )
     outcome.step = next((step for step in steps if step.error), steps[0] if steps else None)
     outcome.printed = printed.getvalue()
     if outcome.error is None:
@@ -109,7 +116,7 @@ def _judge(
             "To be compared with `reference`, the function must call backward itself and return "
             "the model or its gradients."
         )
-    if not observer.backward_passes:
+    if not observer.trace.backward_passes:
         outcome.verdict, outcome.headline = UNCHECKED, "Not checked: no backward pass ran"
     elif right is not None:
         found = differences(got, right)
@@ -140,7 +147,7 @@ def _judge(
             WRONG,
             "Silently wrong: no error, but backward used values that had changed",
         )
-    elif observer.incomplete:
+    elif observer.trace.fault:
         outcome.verdict, outcome.headline = UNCHECKED, "Not checked: the tracer stopped early"
     else:
         outcome.verdict, outcome.headline = PASS, "Passes: no error and no conflict"

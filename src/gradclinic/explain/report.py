@@ -4,9 +4,9 @@ import linecache
 import re
 import textwrap
 
+from ..places import place_label
+from ..records import Conflict, Keeping, Save, Site
 from .advice import advice, quoted
-from .records import Conflict, Keeping, Save
-from .sites import Site, place_label
 
 WIDTH = 96
 _OPERANDS = ("self", "input", "other", "mat1", "mat2", "tensor1", "tensor2", "exponent", "vec")
@@ -67,14 +67,14 @@ def subject(save: Save) -> str:
 
 
 def only_shares_a_counter(conflict: Conflict) -> bool:
-    saved, written = conflict._save.layout, conflict._write.layout
+    saved, written = conflict.save.layout, conflict.write.layout
     return bool(not conflict.silent and saved and written and not saved.overlaps(written))
 
 
 def headline(conflict: Conflict) -> str:
-    save, write = conflict._save, conflict._write
+    save, write = conflict.save, conflict.write
     what = subject(save)
-    versions = f"(version {save.version}, now {conflict._version})"
+    versions = f"(version {save.version}, now {conflict.version})"
     if only_shares_a_counter(conflict):
         if save.site.module and role(save).startswith(("running_", "weight")):
             what = f"`{save.site.module}.{role(save)}`"
@@ -90,8 +90,8 @@ def headline(conflict: Conflict) -> str:
             f"waited for it. The backward of {operation(save.site)} had handed it on."
         )
     if conflict.silent:
-        more = len(conflict._others)
-        others = f" The same line changed {more} more: {_some(conflict._others)}." if more else ""
+        more = len(conflict.others)
+        others = f" The same line changed {more} more: {_some(conflict.others)}." if more else ""
         return (
             f"Silently wrong: {what} changed after it was saved, and autograd does not notice. "
             f"Backward uses the new values.{others}"
@@ -109,7 +109,7 @@ def _some(names: tuple[str, ...]) -> str:
 
 
 def sites(conflict: Conflict) -> list[tuple[str, Site]]:
-    first = "shared" if conflict._save.keeping is Keeping.GRADIENT else "saved"
+    first = "shared" if conflict.save.keeping is Keeping.GRADIENT else "saved"
     return [(first, conflict.saved), ("written", conflict.written)]
 
 

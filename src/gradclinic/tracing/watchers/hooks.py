@@ -4,19 +4,19 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.tensors import checksum, layout_of, serial_of, storage_of, tensors_in, version_of
-from .memory import Slot
-from .names import stack
-from .records import Keeping, Save
-from .sites import Site
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from ..._torch.tensors import checksum, layout_of, serial_of, storage_of, tensors_in, version_of
+from ...places import stack
+from ...records import Keeping, Save, Site
+from ..guard import Guard
+from ..ledger import Slot
+from ..reads import Reads
+from ..saves import Saves
+from ..sites import Locator
 
 
 def _save(tensor: Tensor, site: Site, keeping: Keeping) -> Save:
@@ -43,8 +43,10 @@ class _Thread(threading.local):
 
 
 class HookWatch:
-    def __init__(self, recorder: "Recorder") -> None:
-        self._recorder = recorder
+    """Owns what each checkpoint will read again, and the spies round the user's hooks."""
+
+    def __init__(self, guard: Guard, saves: Saves, reads: Reads, locator: Locator) -> None:
+        self._guard, self._saves, self._reads, self._locator = guard, saves, reads, locator
         self._checkpoints: weakref.WeakKeyDictionary[Any, Checkpoint] = weakref.WeakKeyDictionary()
         self.thread = _Thread()
 
@@ -66,9 +68,9 @@ class HookWatch:
             checkpoint = self._checkpoints[pack] = Checkpoint()
             frames = (f for f in stack() if f.f_globals.get("__name__") == "torch.utils.checkpoint")
             frame = next((f for f in frames if "args" in f.f_locals), None)
-            site = self._recorder.locator.locate("checkpoint", frame)
+            site = self._locator.locate("checkpoint", frame)
             for tensor in tensors_in(frame.f_locals["args"]) if frame else ():
-                slot = self._recorder.track(tensor, _save(tensor, site, Keeping.POSSIBLE))
+                slot = self._saves.track(tensor, _save(tensor, site, Keeping.POSSIBLE))
                 checkpoint.slots[id(tensor)] = slot
                 self._will_read(checkpoint, tensor, site)
         return self._checkpoints[pack]
@@ -89,21 +91,20 @@ class HookWatch:
             if serial in aliased:  # a view or a write: whoever uses the result does the reading
                 made.discard(serial)
             elif serial not in checkpoint.made:
-                self._will_read(checkpoint, tensor, self._recorder.locator.locate(op))
+                self._will_read(checkpoint, tensor, self._locator.locate(op))
         checkpoint.made |= made
 
     def _will_read(self, checkpoint: Checkpoint, tensor: Tensor, site: Site) -> None:
         serial = _serial(tensor)
         if serial is not None and (key := (serial, layout_of(tensor))) not in checkpoint.slots:
             save = _save(tensor, site, Keeping.RECOMPUTED)
-            checkpoint.slots[key] = self._recorder.track(tensor, save)
+            checkpoint.slots[key] = self._saves.track(tensor, save)
 
     def spy(
         self, hooks: tuple[Any, Any], op: str, unused: list[Tensor], checkpoint: Checkpoint | None
     ) -> contextlib.AbstractContextManager[Any]:
         """The same hooks, wrapped for one call. They have turned the version check off already."""
         pack, unpack = hooks
-        recorder = self._recorder
         if "_recomputation_hook" in getattr(_unwrapped(pack), "__qualname__", ""):
             return contextlib.nullcontext()
         if getattr(pack, "spies_for", None) is self:
@@ -111,19 +112,19 @@ class HookWatch:
 
         def spying_pack(tensor: Tensor) -> Any:
             packed, slot = pack(tensor), None
-            with recorder.bookkeeping():
+            with self._guard:
                 kept = tensors_in([packed])
                 copied = kept and _serial(tensor) not in map(_serial, kept)
                 if not copied and not any(tensor is other for other in unused):
-                    site = recorder.locator.locate(op)
-                    slot = recorder.track(tensor, _save(tensor, site, Keeping.HOOKED))
+                    site = self._locator.locate(op)
+                    slot = self._saves.track(tensor, _save(tensor, site, Keeping.HOOKED))
             return packed, slot
 
         def spying_unpack(spied: Any) -> Tensor:
             packed, slot = spied
             tensor: Tensor = unpack(packed)
-            with recorder.bookkeeping():
-                if recorder.active:
+            with self._guard:
+                if self._reads.listening:
                     self._unpacked(slot, tensor, checkpoint)
             return tensor
 
@@ -132,11 +133,10 @@ class HookWatch:
         return torch.autograd.graph.saved_tensors_hooks(spying_pack, spying_unpack)
 
     def _unpacked(self, slot: Slot | None, tensor: Tensor, checkpoint: Checkpoint | None) -> None:
-        backward = self._recorder.backward
         if checkpoint is not None and not checkpoint.verified:
             checkpoint.verified = True
             for each in checkpoint.slots.values():
-                backward.read_unchecked(each)
+                self._reads.read_unchecked(each)
         region = slot.region if slot else None
         if slot is None or region is None or region.checksum is None:
             return
@@ -146,7 +146,7 @@ class HookWatch:
         if now != region.checksum and (region.changed_by or region.exposed):
             blamed = checkpoint is not None or written is None or now == checksum(written)
             if blamed:
-                backward.wrong_read(slot)
+                self._reads.wrong_read(slot)
 
 
 def _unwrapped(pack: Any) -> Any:

@@ -1,62 +1,17 @@
 """An autograd graph as plain data, whether it is intact, stale or freed."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from .._torch import autograd
-from .._torch.autograd import Node
+from .._torch.autograd import Node, node_of
 from .._torch.tensors import base_of, place_of, quiet, serial_of, storage_of, version_of
-from .memory import Slot
+from ..records import Graph, Kept, Op, Write
+from .ledger import Slot
 from .names import Namer
-from .nodes import NodeRecord, node_of
-from .recorder import Recorder
-from .records import Write
-from .sites import Locator, Site
-
-
-class Kept(NamedTuple):
-    """One saved tensor. Only `slot` is known of one that hooks have packed or backward freed."""
-
-    slot: str
-    shape: tuple[int, ...] | None = None
-    version: int | None = None
-    expected: int | None = None  # set if the counter has moved since the save
-    changed: bool = False  # the values changed and autograd does not notice
-    written: Site | None = None
-    storage: int | None = None
-    nbytes: int = 0  # of the whole storage, since all of it stays alive
-    is_parameter: bool = False
-    neighbour: str | None = None  # what was written, if that shares only the counter
-
-    @property
-    def spoiled(self) -> bool:
-        return self.changed or self.expected is not None
-
-
-@dataclass
-class Op:
-    """One node. A leaf has a shape, and its name is the tensor's."""
-
-    name: str
-    order: int = 0
-    inputs: list[int] = field(default_factory=list)
-    leaf_shape: tuple[int, ...] | None = None
-    kept: list[Kept] = field(default_factory=list)
-    freed: bool = False
-    site: Site | None = None
-    blamed: bool = False  # a trace found a conflict here
-
-
-class Graph(NamedTuple):
-    ops: list[Op]  # the output's own node is first
-    output_shape: tuple[int, ...]
-
-    def fault(self) -> int | None:
-        """The node that a trace blamed, or else the spoiled one that backward reaches first."""
-        spoiled = [n for n, op in enumerate(self.ops) if any(kept.spoiled for kept in op.kept)]
-        return max(spoiled, key=lambda n: (self.ops[n].blamed, self.ops[n].order), default=None)
+from .saves import NodeRecord, Saves
+from .sites import Locator
 
 
 def require_graph(output: Any, caller: str) -> Tensor:
@@ -75,13 +30,12 @@ def require_graph(output: Any, caller: str) -> Tensor:
     return output
 
 
-def snapshot(output: Tensor, recorder: Recorder | None = None) -> Graph:
+def snapshot(output: Tensor, saves: Saves | None = None, locator: Locator | None = None) -> Graph:
+    """A trace's `saves` and `locator` add its lines and names."""
     autograd.require_supported_torch()
     with quiet():
         root = node_of(output)
-        if recorder is not None and recorder.active:
-            recorder.nodes.settle([root])
-        names = Namer(recorder.locator if recorder else Locator()).all_names()
+        names = Namer(locator or Locator()).all_names()
         nodes = {node: number for number, node in enumerate(autograd.walk([root]))}
         ops = []
         for node in nodes:
@@ -89,7 +43,7 @@ def snapshot(output: Tensor, recorder: Recorder | None = None) -> Graph:
                 leaf = node.variable
                 ops.append(Op(names.get(place_of(leaf), "leaf"), leaf_shape=tuple(leaf.shape)))
                 continue
-            record = recorder.nodes.record_of(node) if recorder else None
+            record = saves.record_of(node) if saves else None
             op = Op(type(node).__name__, autograd.sequence_number(node))
             op.inputs = [nodes[source] for source in autograd.inputs_of(node)]
             op.kept, op.freed = _kept(node, record), autograd.is_freed(node)
@@ -126,13 +80,13 @@ def _kept(node: Node, record: NodeRecord | None) -> list[Kept]:
             _neighbour(slot, write) if slot and write and expected is not None else None,
         )
     for conflict in record.conflicts if record else ():  # still known once the node is freed
-        save = conflict._save
+        save = conflict.save
         if save.slot not in kept or not kept[save.slot].spoiled:
             expected = None if conflict.silent else save.version
             kept[save.slot] = Kept(
                 save.slot,
                 tuple(save.shape),
-                conflict._version,
+                conflict.version,
                 expected,
                 conflict.silent,
                 conflict.written,

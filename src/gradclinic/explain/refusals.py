@@ -2,8 +2,8 @@
 
 import re
 
+from ..records import Site
 from .report import paragraph, table
-from .sites import Site
 
 # What torch says, what it means, and what to do. The first match wins.
 _REFUSALS = (

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .._torch.tensors import Layout, base_of, checksum, layout_of, storage_of, version_of
-from .records import FOREIGN_WRITE, UNSEEN_WRITE, Event, Keeping, Save, Write
+from ..records import FOREIGN_WRITE, UNSEEN_WRITE, Event, Keeping, Save, Write
 
 CROWDED = 8  # above this many regions in a storage, a mask finds the overlaps
 _VERSIONED = (Keeping.CHECKED, Keeping.UNUSED, Keeping.POSSIBLE)
@@ -174,7 +174,7 @@ class Exposure:
 
 
 class Ledger:
-    """Finds the slots on a tensor's memory or counter."""
+    """Owns the index from a tensor's memory, or its counter, to the slots that lie on it."""
 
     def __init__(self) -> None:
         self.slots: set[weakref.ref[Slot]] = set()

@@ -1,8 +1,8 @@
-"""Ties autograd's nodes to the calls that made them, and to the memory that they saved.
+"""The saving side: ties autograd's nodes to the calls that made them, and to what they saved.
 
 Reading a node's slots costs more than a small operation does, and matters only if something is
-written while the node lives. So a call merely leaves a note. Before a write, a quick survey tells
-whether that memory may be saved, and only then does `settle` catch up.
+written while the node lives. So a call merely leaves a note, and the ledger lags behind. `Saves`
+hands the ledger out only after it has caught up as far as the question needs.
 """
 
 import bisect
@@ -14,12 +14,13 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from .._torch import autograd
-from .._torch.autograd import Node
+from .._torch.autograd import Node, node_of
 from .._torch.tensors import storage_of, version_of
-from .memory import Slot
-from .records import Conflict, Keeping, Save
-from .sites import Site, unseen
+from ..records import Conflict, Keeping, Save, Site, unseen
+from .guard import Guard
+from .ledger import Ledger, Slot
 
+NOTES_AFTER_BACKWARD, NOTES_AT_MOST = 1_000, 100_000  # calls
 Call = tuple[int, int, Site]  # the range of sequence numbers that a call's nodes got
 Versioned = list[tuple[Tensor, int | None]]  # tensors, with their versions before a call
 
@@ -40,27 +41,62 @@ class NodeRecord:
             self.slots = [slot for slot in self.slots if slot.counter and slot.counter.moved()]
 
 
-class Nodes:
+class Saves:
+    """Owns the notes, each node's record, and the way to the ledger."""
+
     def __init__(
-        self, track: Callable[[Tensor, Save], Slot], on_run: Callable[[NodeRecord], None]
+        self,
+        guard: Guard,
+        on_save: Callable[[Slot, Tensor], None],
+        on_run: Callable[[NodeRecord], None],
     ) -> None:
-        self.thread = threading.get_ident()  # the one whose calls are noted
-        self.calls: list[Call] = []
-        self.outputs: list[weakref.ref[Tensor]] = []  # of the calls not yet surveyed
-        self.surveyed_storages: set[int] = set()
-        self._surveyed: list[weakref.ref[Tensor]] = []
         self.runs_user_code = False  # some backward is written in Python, by the user
-        self._track, self._on_run = track, on_run
-        self._key = object()
+        self._guard, self._on_save, self._on_run = guard, on_save, on_run
+        self._ledger, self._key = Ledger(), object()
+        self._thread = threading.get_ident()  # the one whose calls are noted
+        self._calls: list[Call] = []
+        self._unscanned: list[weakref.ref[Tensor]] = []  # the outputs of noted calls
+        self._scanned: list[weakref.ref[Tensor]] = []
+        self._saved_storages: set[int] = set()  # by the nodes that were scanned
 
-    def record_of(self, node: Node) -> NodeRecord | None:
-        return node.metadata.get(self._key)
+    def begin(self) -> None:
+        self._thread = threading.get_ident()
 
-    def may_have_saved(self, storages: list[UntypedStorage | None]) -> bool:
-        """Whether a node that is not yet adopted has saved memory in one of `storages`."""
-        outputs, self.outputs = self.outputs, []
-        todo, mark = [node_of(output()) for output in outputs], (self._key, "surveyed")
-        self._surveyed += outputs
+    def end(self) -> None:
+        """Sequence numbers say nothing across a gap in which calls were not noted."""
+        self._catch_up()
+        self._calls.clear()
+
+    def may_hold_any(self) -> bool:
+        return bool(self._unscanned or self._saved_storages or self._ledger.slots)
+
+    def note(self, call: Call, outputs: list[Tensor], urgent: bool) -> None:
+        """The hot path, and the only one that may run outside the guard: it just appends."""
+        if threading.get_ident() != self._thread or call[2].op.endswith(".apply"):
+            with self._guard:  # sequence numbers are per thread, and a ctx is not scanned
+                self._catch_up(map(node_of, outputs), call)
+            return
+        self._calls.append(call)
+        self._unscanned += map(weakref.ref, outputs)
+        if urgent or len(self._calls) > NOTES_AT_MOST:
+            with self._guard:
+                self._catch_up()
+                self.forget_old_notes(NOTES_AT_MOST)
+
+    def note_data_alias(self, alias: Tensor) -> None:
+        self._ledger.note_data_alias(alias)
+
+    def forget_old_notes(self, limit: int = NOTES_AFTER_BACKWARD) -> None:
+        """Just after backward most notes are of dead nodes, so it is cheap then."""
+        if len(self._calls) > limit:
+            self._catch_up()
+            del self._calls[: -limit // 2]
+
+    def ledger_for(self, storages: list[UntypedStorage | None]) -> Ledger:
+        """The ledger, right about these storages. A quick scan shows whether it must catch up."""
+        outputs, self._unscanned = self._unscanned, []
+        todo, mark = [node_of(output()) for output in outputs], (self._key, "scanned")
+        self._scanned += outputs
         while todo:
             node = todo.pop()
             if node is None or autograd.is_leaf_node(node):
@@ -71,34 +107,42 @@ class Nodes:
                 todo += autograd.inputs_of(node)
                 for _, tensor in autograd.saved_tensors(node):
                     if tensor is not None:
-                        self.surveyed_storages.add(id(storage_of(tensor)))
-        return not self.surveyed_storages.isdisjoint(map(id, storages))
+                        self._saved_storages.add(id(storage_of(tensor)))
+        if not self._saved_storages.isdisjoint(map(id, storages)):
+            self._catch_up()
+        return self._ledger
 
-    def settle(
+    def ledger(self, roots: Iterable[Node] = (), *, just_written: bool = False) -> Ledger:
+        """The ledger, right about every noted call and every node behind `roots`."""
+        self._catch_up(roots, verify=just_written)
+        return self._ledger
+
+    def made_by(self, call: Call, roots: Iterable[Node], *, wrote: bool = False) -> list[Slot]:
+        """Enter the nodes of a call that left no note, and return the slots that were new."""
+        return self._catch_up(roots, call, verify=wrote)
+
+    def record_of(self, node: Node) -> NodeRecord | None:
+        return node.metadata.get(self._key)
+
+    def track(self, tensor: Tensor, save: Save) -> Slot:
+        slot = self._ledger.add(tensor, save)
+        self._on_save(slot, tensor)
+        return slot
+
+    def _catch_up(
         self, roots: Iterable[Node] = (), call: Call | None = None, *, verify: bool = False
     ) -> list[Slot]:
-        """Adopt every live node that the noted calls made, and those behind `roots`.
-
-        `call` is one that is not among the notes. With `verify`, autograd is asked at which
-        version each tensor was saved, since a write has just happened.
-        """
-        outputs, self._surveyed, self.outputs = self._surveyed + self.outputs, [], []
-        self.surveyed_storages.clear()
+        """With `verify`, autograd is asked at which version each tensor was saved."""
+        outputs, self._scanned, self._unscanned = self._scanned + self._unscanned, [], []
+        self._saved_storages.clear()
         noted = [node_of(output()) for output in outputs]
-        if call is None or threading.get_ident() == self.thread:
-            return self._adopt([*noted, *roots], self.calls, call, verify)
+        if call is None or threading.get_ident() == self._thread:
+            return self._enter([*noted, *roots], self._calls, call, verify)
         # Each thread numbers its own nodes, so the notes say nothing about this one's.
-        return self._adopt(noted, self.calls, None, verify) + self._adopt(
-            [*roots], [], call, verify
-        )
+        slots = self._enter(noted, self._calls, None, verify)
+        return slots + self._enter([*roots], [], call, verify)
 
-    def trim(self, limit: int) -> None:
-        """Keep the notes bounded. Just after backward most are of dead nodes, so it is cheap."""
-        if len(self.calls) > limit:
-            self.settle()
-            del self.calls[: -limit // 2]
-
-    def _adopt(
+    def _enter(
         self, roots: list[Node], calls: list[Call], call: Call | None, verify: bool
     ) -> list[Slot]:
         fresh = []
@@ -135,7 +179,7 @@ class Nodes:
             for version in {version_of(tensor), before} if position else {version_of(tensor)}:
                 name = "input" if position else "result"
                 save = Save(site, name, Keeping.POSSIBLE, tensor.shape, version)
-                slots.append(self._track(tensor, save))
+                slots.append(self.track(tensor, save))
         self.attach(node, slots)
         return slots
 
@@ -150,19 +194,11 @@ class Nodes:
                 unused = autograd.saved_but_unused(node, name)
                 keeping = Keeping.UNUSED if unused else Keeping.CHECKED
                 save = Save(site, name, keeping, tensor.shape, version, inner)
-                slots.append(self._track(tensor, save))
+                slots.append(self.track(tensor, save))
         if function := autograd.custom_function(node):
             own = function.__module__.startswith("torch.") and "Hook" not in function.__name__
             self.runs_user_code |= not own
             for name, tensor in () if own else autograd.context_tensors(node):
                 save = Save(site, name, Keeping.CONTEXT, tensor.shape, version_of(tensor))
-                slots.append(self._track(tensor, save))
+                slots.append(self.track(tensor, save))
         return slots
-
-
-def node_of(output: Any) -> Node:
-    """The node behind a tensor or a GradientEdge."""
-    try:
-        return output.grad_fn if isinstance(output, Tensor) else getattr(output, "node", None)
-    except RuntimeError:  # a view that autograd will refuse to use
-        return None

@@ -2,8 +2,7 @@
 
 import ast
 
-from .records import BUFFER_SYNC, Conflict, Keeping, Write
-from .sites import COMPILED
+from ..records import BUFFER_SYNC, COMPILED, Conflict, Keeping, Route, Write
 
 _REFILLS = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "resize_")
 _WHY_SILENT = {
@@ -20,10 +19,10 @@ def quoted(name: str | None, otherwise: str) -> str:
 
 
 def advice(conflict: Conflict, only_shares_a_counter: bool) -> str:
-    if conflict._save.keeping is Keeping.GRADIENT:
+    if conflict.save.keeping is Keeping.GRADIENT:
         return "Never write into an incoming gradient. Return a new tensor, or `clone()` it first."
     if conflict.written.file is None or conflict.written.op == COMPILED:
-        return _unseen(conflict._write)
+        return _unseen(conflict.write)
     if only_shares_a_counter:
         return _shared_counter(conflict)
     why = _why_silent(conflict) if conflict.silent else ""
@@ -31,7 +30,7 @@ def advice(conflict: Conflict, only_shares_a_counter: bool) -> str:
 
 
 def _unseen(write: Write) -> str:
-    if write.route == "outside torch":
+    if write.route == Route.FOREIGN:
         return (
             "The tensor shares its memory with NumPy or another library, and the write was not "
             "seen. Give torch its own copy: `torch.tensor(array)` or `.clone()`."
@@ -44,7 +43,7 @@ def _unseen(write: Write) -> str:
 
 
 def _shared_counter(conflict: Conflict) -> str:
-    if conflict.written.replica and not conflict._write.in_graph:
+    if conflict.written.replica and not conflict.write.in_graph:
         return (
             "On this replica both are views of one flat tensor, as in the broadcast of old torch "
             "releases, which grouped buffers by dtype. Keep integer buffers integer: move the "
@@ -59,12 +58,12 @@ def _shared_counter(conflict: Conflict) -> str:
 
 
 def _why_silent(conflict: Conflict) -> str:
-    write = conflict._write
-    if conflict._save.keeping in _WHY_SILENT:
-        return _WHY_SILENT[conflict._save.keeping]
-    if write.route == "outside torch":
+    write = conflict.write
+    if conflict.save.keeping in _WHY_SILENT:
+        return _WHY_SILENT[conflict.save.keeping]
+    if write.route == Route.FOREIGN:
         return "Writes made outside torch, as by NumPy, move no version counter."
-    if write.route in ("data alias", "data swap"):
+    if write.route in (Route.DATA_ALIAS, Route.DATA_SWAP):
         return "The write bypasses the saved tensor's version counter."
     if write.optimizer and "fused" in write.site.op:
         return "A fused optimizer moves no version counter."
@@ -72,9 +71,9 @@ def _why_silent(conflict: Conflict) -> str:
 
 
 def _fix(conflict: Conflict) -> str:
-    write, op = conflict._write, conflict.written.op
+    write, op = conflict.write, conflict.written.op
     name = quoted(write.name, "the tensor")
-    if write.route == "outside torch":
+    if write.route == Route.FOREIGN:
         return "Give torch its own copy: `torch.tensor(array)` or `.clone()`."
     if write.optimizer or write.is_parameter:
         return _parameter(conflict)
@@ -89,11 +88,11 @@ def _fix(conflict: Conflict) -> str:
             "A forward pass in training mode updated statistics that one in eval mode had used. "
             "Call backward before it."
         )
-    if write.route == "inplace flag":
+    if write.route == Route.FLAG:
         return f"`inplace=True` reuses {name}'s memory. Pass `inplace=False`."
-    if write.route == "out":
+    if write.route == Route.OUT:
         return f"`out=` refills {name}. Leave it out, so that each result has its own memory."
-    if write.route in ("data alias", "data swap"):
+    if write.route in (Route.DATA_ALIAS, Route.DATA_SWAP):
         return "Compute a new tensor out of place, or write into a `.detach().clone()`."
     if rewritten := _out_of_place(conflict.written.source):
         return f"This operator reuses {name}'s memory. Write `{rewritten}`."
@@ -108,13 +107,13 @@ def _fix(conflict: Conflict) -> str:
 
 
 def _parameter(conflict: Conflict) -> str:
-    write = conflict._write
+    write = conflict.write
     name = quoted(write.name, "a parameter")
     if write.optimizer:
         what = f"`{write.optimizer}.step()` updates {name} in place."
     else:
         what = f"This line updates {name} in place."
-    if conflict._carried and conflict.written.module is None:
+    if conflict.carried and conflict.written.module is None:
         return (
             f"{what} The forward pass has run again since, yet backward still reaches the old "
             "graph, so a tensor is carried over (a hidden state, a running loss). `detach()` it "

@@ -14,11 +14,12 @@ from types import FrameType
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._torch.tensors import base_of, quiet, storage_of
-from . import lines
-from .memory import Region
-from .names import stack
-from .sites import USER, Site, origins, unseen
+from ..._torch.tensors import base_of, storage_of
+from ...places import USER, origins, stack
+from ...records import Site, unseen
+from .. import lines
+from ..guard import Guard
+from ..ledger import Region
 
 LARGE_WEIGHT = 2**20  # bytes
 WATCHED = 32  # regions
@@ -62,8 +63,10 @@ class _Position(threading.local):
 
 
 class ForeignWatch:
-    def __init__(self, on_change: Callable[[Region, Site], None]) -> None:
-        self._on_change = on_change
+    """Owns the samples, and which line of the user's ran last."""
+
+    def __init__(self, guard: Guard, on_change: Callable[[Region, Site], None]) -> None:
+        self._guard, self._on_change = guard, on_change
         self._samples: deque[_Sample] = deque(maxlen=WATCHED)
         self._running = _Position()
 
@@ -103,7 +106,7 @@ class ForeignWatch:
                     self._samples.remove(sample)
             elif (now := sample.read()) != sample.last:
                 sample.last = now
-                with quiet():
+                with self._guard:
                     if region.differs():
                         self._on_change(region, Site(*ran, "write") if ran else unseen())
         if not self._samples:

@@ -1,0 +1,1 @@
+"""Records to words: reports, advice, and notes for autograd's other refusals."""

@@ -1,0 +1,73 @@
+"""Whose code a file is, and what a reader calls a line of it."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+HIDDEN, LIBRARY, USER, GENERATED = range(4)
+SHOWN = "<program "  # starts the file name of code that is shown beside its own reports
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_LAUNCHERS = ("IPython", "ipykernel", "traitlets", "tornado", "_pytest", "pluggy")
+
+
+class _Origins(dict[str, int]):
+    """Whose code each file is."""
+
+    def __missing__(self, file: str) -> int:
+        installed = file.partition("-packages" + os.sep)[2]
+        if any(mark in file for mark in ("<eval_with_key", "torchinductor_", "_aot_autograd")):
+            origin = GENERATED
+        elif file.startswith((_PACKAGE, _TORCH, "<frozen")):
+            origin = HIDDEN
+        elif installed:
+            origin = HIDDEN if installed.startswith(_LAUNCHERS) else LIBRARY
+        else:
+            origin = HIDDEN if file.startswith(_STDLIB) else USER
+        self[file] = origin
+        return origin
+
+
+origins = _Origins()
+
+
+def stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def ipython_shell() -> Any:
+    """The running IPython, if any. This never imports it."""
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
+
+def cell_label(file: str) -> str | None:
+    """`cell [3]`, by the number in front of the notebook cell, if `file` holds one."""
+    shell = ipython_shell()
+    if shell is None or not ("ipykernel_" in file or "ipython-input" in file):
+        return None
+    text = "".join(linecache.getlines(file)).strip()
+    history = shell.history_manager
+    cells = list(enumerate(zip(history.input_hist_raw, history.input_hist_parsed)))
+    for number, forms in reversed(cells):
+        if text and any(form.strip().endswith(text) for form in forms):
+            return f"cell [{number}]"
+    return "a cell"
+
+
+def place_label(file: str, line: int | None) -> str:
+    if file.startswith(SHOWN):
+        return f"line {line}"
+    cell = cell_label(file)
+    return f"{cell}, line {line}" if cell else f"{os.path.basename(file)}:{line}"

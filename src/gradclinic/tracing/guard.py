@@ -1,0 +1,41 @@
+"""The one lock, and the rule that the tracer's own work can neither be seen nor raise."""
+
+import threading
+import traceback
+from typing import Any
+
+from .._torch.tensors import quiet
+
+
+class StrictStop(RuntimeError):
+    """Raised by `trace(strict=True)` at a write to a saved tensor. It is meant to get out."""
+
+
+class Guard:
+    """Owns the lock and the fault. Whoever reads or changes shared state does so in `with guard:`.
+
+    Inside, no function mode sees our torch calls, one thread works at a time, and an exception
+    becomes the fault, which stops the recording. The user's own code never runs inside.
+    """
+
+    def __init__(self) -> None:
+        self.fault: str | None = None
+        self._lock = threading.RLock()
+        self._quiet: list[Any] = []
+
+    def __enter__(self) -> None:
+        hush = quiet()
+        self._lock.acquire()
+        self._quiet.append(hush)
+        hush.__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        self._quiet.pop().__exit__(None, None, None)
+        self._lock.release()
+        if isinstance(error, Exception) and not isinstance(error, StrictStop):
+            self.fail(error)
+            return True
+        return False
+
+    def fail(self, error: Exception) -> None:
+        self.fault = self.fault or "".join(traceback.format_exception(error, limit=-2))

@@ -1,0 +1,76 @@
+"""What a torch call is about to write, judged from its name and arguments.
+
+Version counters would tell afterwards, but some writes move none, and the old values must be
+looked at beforehand.
+"""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from .._torch.tensors import tensors_in
+from ..records import BUFFER_SYNC, Route
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_WRITING_DUNDERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+_NORMS = {"batch_norm", "instance_norm", "native_batch_norm"}
+_COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv", BUFFER_SYNC}
+
+
+@functools.cache
+def _named_like_a_write(name: str) -> bool:
+    if name.endswith("__"):
+        return name in _WRITING_DUNDERS
+    return name.endswith("_") or name in _NORMS or name in _COLLECTIVES
+
+
+def may_write(name: str, func: Any, kwargs: dict[str, Any] | None) -> bool:
+    """A quick test. Operators called through `torch.ops` need not follow torch's conventions."""
+    if _named_like_a_write(name) or type(func).__module__ == "torch._ops":
+        return True
+    if not kwargs:
+        return False
+    return bool(kwargs.get("inplace") or kwargs.get("max_norm")) or kwargs.get("out") is not None
+
+
+def targets_of(
+    name: str, func: Any, args: Any, kwargs: dict[str, Any]
+) -> tuple[list[Tensor], Route]:
+    if name == BUFFER_SYNC:
+        return list(args[1]), Route.CALL
+    if name in _NORMS:
+        return _running_statistics(func, args, kwargs), Route.CALL
+    if schema := getattr(getattr(func, "default", func), "_schema", None):  # from torch.ops
+        given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
+        written = (a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+        return tensors_in(map(given.get, written)), Route.CALL
+    if kwargs.get("out") is not None:
+        return tensors_in([kwargs["out"]]), Route.OUT
+    if kwargs.get("inplace"):
+        return tensors_in(args[:1]), Route.FLAG
+    if kwargs.get("max_norm") is not None:  # F.embedding renormalises its weight
+        return tensors_in(args[1:2]), Route.CALL
+    if _named_like_a_write(name):
+        return tensors_in(args[:1] or kwargs.values())[: None if args else 1], Route.CALL
+    return [], Route.CALL
+
+
+def _running_statistics(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if func.__module__ == "torch.nn.functional":
+        updates = kwargs.get("training", kwargs.get("use_input_stats"))
+        statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
+    else:
+        updates, statistics = len(args) < 6 or args[5], args[3:5]
+    return tensors_in(statistics) if updates else []
+
+
+def narrowed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """`tensor[index]` as a view and `...`, if that is a view; otherwise the arguments."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+        try:
+            return tensor.detach()[index], ...
+        except (IndexError, RuntimeError, TypeError, ValueError):  # torch will tell the user
+            pass
+    return tensor, index
