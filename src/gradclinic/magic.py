@@ -12,6 +12,7 @@ from IPython.display import display
 
 from .course.outcome import IN_PLACE, Observer
 from .course.session import did_not_fail
+from .explain.report import incomplete
 from .render import style
 from .render.graph import View, pictures
 from .render.report import conflict_html
@@ -118,13 +119,12 @@ def trace_cell(line: str, cell: str) -> Any:
 
 
 def _report(observer: Observer) -> str:
-    conflicts = observer.trace.conflicts
+    conflicts, gaps = observer.trace.conflicts, incomplete(observer.trace.gaps)
+    caveat = style.box("", gaps) if gaps else ""
     if not conflicts:
-        text = "No conflict: the trace saw no write to anything that backward read."
-        if not observer.trace.backward_passes:
-            return style.box("", "No backward pass ran in this cell, so nothing was checked.")
-        return style.box("good", text)
-    parts = [*map(conflict_html, conflicts), conflict_timeline(conflicts).body]
+        text = "No conflict: the trace saw no write that changed a gradient."
+        return caveat or style.box("good", text)
+    parts = [*map(conflict_html, conflicts), caveat, conflict_timeline(conflicts).body]
     if graph := observer.graph:
         try:
             parts.append(f"<br>{pictures([View(graph, graph.fault())])[0].body}")

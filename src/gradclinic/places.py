@@ -15,7 +15,10 @@ SHOWN = "<program "  # starts the file name of code that is shown beside its own
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
+# Homebrew's Python reports one path to the standard library, and imports it through another.
+_STDLIB = tuple(
+    {sysconfig.get_path("stdlib") + os.sep, os.path.dirname(linecache.__file__) + os.sep}
+)
 _LAUNCHERS = ("IPython", "ipykernel", "traitlets", "tornado", "_pytest", "pluggy")
 
 
@@ -44,6 +47,10 @@ def stack() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 def ipython_shell() -> Any:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from ._torch.tensors import Layout
 from .places import place_label
 
-BUFFER_SYNC = "_broadcast_coalesced"  # the call with which DDP copies rank 0's buffers
 COMPILED = "a compiled graph"  # the op of every call made inside one
 Lane = tuple[int, int, int] | None  # stands for a version counter: see `place_of`
 
@@ -52,6 +51,8 @@ class Route(enum.Enum):
     OUT = "out="
     DATA_ALIAS = "through `.data`"
     DATA_SWAP = "`.data = other`"
+    MAX_NORM = "an embedding's `max_norm`"
+    POINTER = "through the address from `data_ptr()`"
     FOREIGN = "from outside torch"
 
 
@@ -100,6 +101,9 @@ class Write(NamedTuple):
     in_graph: bool = False  # the tensor is the result of a recorded operation
     route: Route = Route.CALL
     event: "Event | None" = None
+    compared: bool = False  # the values were looked at before and after
+    within: tuple[str, ...] = ()  # torch's own functions that made the call, innermost first
+    rewrite: str | None = None  # a line that computes the same, out of place
 
 
 UNSEEN_WRITE = Write(unseen())
@@ -131,6 +135,9 @@ class Conflict:
     events: tuple[Event, ...] = ()
     clocks: tuple[int, int] = (0, 0)  # which of those are this save and this write
     others: tuple[str, ...] = ()  # more tensors that the same write spoiled
+    read: Site | None = None  # the backward call, if it got to this tensor
+    backward_pass: int = 0  # which one of the trace, from 1
+    gradient_error: float | None = None  # at the node, where a replay has measured it
     report: str = ""  # all of this, in words
 
     @property

@@ -6,10 +6,12 @@ import threading
 from pathlib import Path
 from types import ModuleType, TracebackType
 
+from .explain.report import incomplete, paragraph
 from .places import HIDDEN, origins
 from .tracing.trace import Trace
 
 SILENT_CONFLICT = 3  # the exit status, where the script's own is 0
+TRACER_FAULT = 4  # likewise
 
 
 def _say(report: str) -> None:
@@ -38,7 +40,10 @@ def run_script(argv: list[str], strict: bool) -> int:
     for conflict in trace.conflicts:
         if not conflict.silent and str(conflict) not in shown:  # the script caught that error
             _say(str(conflict))
-    return status or (SILENT_CONFLICT if any(c.silent for c in trace.conflicts) else 0)
+    if trace.gaps:
+        _say(paragraph(incomplete(trace.gaps)))
+    silent = any(conflict.silent for conflict in trace.conflicts)
+    return status or (SILENT_CONFLICT if silent else TRACER_FAULT if trace.fault else 0)
 
 
 def _execute_as_main(script: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,14 +23,6 @@ _STALE = re.compile(
     r".*? is at version (\d+); expected version (\d+)",
     re.DOTALL,
 )
-# For these nodes, the one input whose gradient is computed from each saved tensor.
-_USED_FOR = {
-    "AddmmBackward0": {"mat1": 2, "mat2": 1},
-    "MmBackward0": {"self": 1, "mat2": 0},
-    "BmmBackward0": {"self": 1, "mat2": 0},
-    "MulBackward0": {"self": 1, "other": 0},
-    "ConvolutionBackward0": {"input": 1, "weight": 0},
-}
 
 
 class Stale(NamedTuple):
@@ -178,14 +171,21 @@ def will_run(node: Node) -> bool:
     """During backward: whether this pass wants the gradient that flows into `node`."""
     try:
         return node is not None and _C._will_engine_execute_node(node)
-    except RuntimeError:  # torch refuses to answer for a leaf that autograd.grad() asked for
+    except RuntimeError:  # no answer outside backward, or for a leaf that grad() asked for
         return True
 
 
-def will_use(node: Node, slot: str) -> bool:
-    """During backward: False if no gradient that this pass wants depends on the slot."""
-    edge = _USED_FOR.get(type(node).__name__, {}).get(slot)
-    return edge is None or will_run(node.next_functions[edge][0])
+def arriving_kinds(node: Node) -> list[tuple[Any, torch.dtype, torch.device]]:
+    """The shape, dtype and device of each gradient that the node takes."""
+    sample = next((tensor for _, tensor in saved_tensors(node) if tensor is not None), None)
+    device = torch.device("cpu") if sample is None else sample.device
+    return [(each.shape, each.dtype, device) for each in node._input_metadata]
+
+
+def compiled_graphs() -> int:
+    """How many `torch.compile` has made so far."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(getattr(utils, "counters", {}).get("stats", {}).get("unique_graphs", 0))
 
 
 def inputs_of(node: Node) -> list[Node]:

@@ -6,25 +6,26 @@ inherit modes; and `Function.apply` never tells them. One set of patches serves 
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from types import FrameType
-from typing import Any
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd.function import Function, _SingleLevelFunction
-from torch.overrides import (
-    TorchFunctionMode,
-    _get_current_function_mode_stack,
-    handle_torch_function,
-)
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from . import collectives, warning_places
+from .tensors import note_emptied
 
 Patch = tuple[Any, str, Any]  # owner, attribute, replacement
 Context = contextlib.AbstractContextManager[Any]
 
 is_compiling = torch.compiler.is_compiling
+_POOLS = ThreadPoolExecutor.__module__
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -38,13 +39,19 @@ class _Suspended(threading.local):
 _suspended = _Suspended()
 
 
+class BackwardCall(NamedTuple):
+    roots: Any  # tensors, or their edges in the graph
+    create_graph: bool
+    inputs: Any  # those whose gradients are wanted; empty for all
+
+
 class Mode(TorchFunctionMode):
     """A mode that follows the program into backward, custom Functions and new threads."""
 
     active = False
     only_watches = False  # then torch may take the fast paths that any mode would turn off
 
-    def around_backward(self, run: Callable[[], Any], roots: Any, create_graph: bool) -> Any:
+    def around_backward(self, run: Callable[[], Any], call: BackwardCall) -> Any:
         __tracebackhide__ = True
         return run()
 
@@ -55,6 +62,23 @@ class Mode(TorchFunctionMode):
     def for_thread(self) -> Context:
         """Called where a thread is started; the result is entered in that thread."""
         return contextlib.nullcontext()
+
+    def on_script_call(self) -> None:
+        """TorchScript is about to run, and tells no mode what it does."""
+
+    def leave_this_thread(self) -> None:
+        """For a thread that has outlived the block. Any mode turns some of torch's kernels off.
+
+        Torch puts a mode back after each call that it handles, so this waits until it has.
+        """
+
+        def once_it_is_back(*event: Any) -> None:
+            if self.active or self in _get_current_function_mode_stack():
+                sys.setprofile(None)
+                _remove([] if self.active else [self])
+
+        if sys.getprofile() is None:
+            sys.setprofile(once_it_is_back)
 
     def start_backward(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call one of BACKWARD_CALLS so that this mode is back in force inside the engine."""
@@ -69,54 +93,93 @@ class Mode(TorchFunctionMode):
 @contextlib.contextmanager
 def patched(patches: Iterable[Patch]) -> Iterator[None]:
     """Replace attributes, and put back exactly what was there on any exit."""
-    with contextlib.ExitStack() as undo:
-        for owner, name, replacement in patches:
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                undo.callback(_discard, owner, name)
-            setattr(owner, name, replacement)
+    undo: list[Patch] = []
+    try:
+        _apply(patches, undo)
         yield
+    finally:
+        _restore(undo)
 
 
-def _discard(owner: Any, name: str) -> None:
-    if name in vars(owner):
-        delattr(owner, name)
+def _apply(patches: Iterable[Patch], undo: list[Patch]) -> None:
+    for owner, name, replacement in patches:
+        undo.append((owner, name, vars(owner).get(name, _ABSENT)))
+        setattr(owner, name, replacement)
 
 
+def _restore(undo: list[Patch]) -> None:
+    """If this is interrupted, calling it again finishes the job."""
+    while undo:
+        owner, name, original = undo[-1]
+        if original is not _ABSENT:
+            setattr(owner, name, original)
+        elif name in vars(owner):
+            delattr(owner, name)
+        undo.pop()
+
+
+_ABSENT = object()
 _lock = threading.RLock()
-_users: list[Mode] = []
-_shared = contextlib.ExitStack()
+_users: set["Installation"] = set()
+_originals: list[Patch] = []
+
+
+class Installation:
+    """One mode, in force. The first one in applies the patches, and the last undoes them."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._mode, self._pushed = mode, False
+
+    def open(self) -> None:
+        with _lock:
+            _users.add(self)
+            if not _originals:
+                _apply(_patches(), _originals)
+            self._mode.active = True
+        self._pushed = self._mode not in _get_current_function_mode_stack()
+        if self._pushed:
+            torch._C._push_on_torch_function_stack(self._mode)
+
+    def close(self) -> None:
+        """Undoes as much as `open` did. If it is interrupted, calling it again finishes the job."""
+        _remove([self._mode] * self._pushed)
+        self._pushed = False
+        with _lock:
+            _users.discard(self)
+            self._mode.active = any(each._mode is self._mode for each in _users)
+            if not _users:
+                _restore(_originals)
 
 
 @contextlib.contextmanager
 def installed(mode: Mode) -> Iterator[None]:
-    """Put `mode` in force. The first mode in applies the patches, the last one out undoes them."""
+    installation = Installation(mode)
     try:
-        with _lock:
-            _users.append(mode)
-            if len(_users) == 1:
-                _shared.enter_context(patched(_patches()))
-            mode.active = True
-        with _pushed([mode]):
-            yield
+        installation.open()
+        yield
     finally:
-        with _lock:
-            _users.remove(mode)
-            mode.active = mode in _users
-            if not _users:
-                _shared.close()
+        installation.close()
 
 
 def _in_force() -> list[Mode]:
     return [m for m in _get_current_function_mode_stack() if isinstance(m, Mode) and m.active]
 
 
-def _set_stack(modes: Iterable[TorchFunctionMode]) -> None:
-    while torch._C._len_torch_function_stack():
+def _is_watched() -> bool:
+    return not is_compiling() and torch._C._is_torch_function_mode_enabled() and bool(_in_force())
+
+
+def _set_stack(modes: list[TorchFunctionMode]) -> None:
+    """The modes at the bottom, which both stacks have, are not touched."""
+    while (stack := _get_current_function_mode_stack()) != modes[: len(stack)]:
         torch._C._pop_torch_function_stack()
-    for mode in modes:
+    for mode in modes[len(stack) :]:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def _remove(modes: list[Mode]) -> None:
+    """By identity, since blocks need not end in the order in which they began."""
+    _set_stack([mode for mode in _get_current_function_mode_stack() if mode not in modes])
 
 
 @contextlib.contextmanager
@@ -126,8 +189,8 @@ def _pushed(modes: Iterable[Mode]) -> Iterator[None]:
     try:
         _set_stack(stack + missing)
         yield
-    finally:  # by identity, since blocks need not end in the order in which they began
-        _set_stack([m for m in _get_current_function_mode_stack() if m not in missing])
+    finally:
+        _remove(missing)
 
 
 def _carried(body: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,13 +213,14 @@ def _patches() -> list[Patch]:
 
     def engine(roots: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        create_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
+        given = dict(zip(("gradients", "keep_graph", "create_graph", "inputs"), args)) | kwargs
+        call = BackwardCall(roots, bool(given.get("create_graph")), given.get("inputs") or ())
         popped, _suspended.modes = _suspended.modes, ()
         try:
             with _pushed(popped):
                 run = functools.partial(run_engine, roots, *args, **kwargs)
                 for mode in _in_force():
-                    run = functools.partial(mode.around_backward, run, roots, create_graph)
+                    run = functools.partial(mode.around_backward, run, call)
                 return run()
         finally:
             _suspended.modes = popped
@@ -174,7 +238,8 @@ def _patches() -> list[Patch]:
         return run()
 
     def start(thread: Any) -> None:
-        if _in_force() and thread.ident is None:
+        pooled = getattr(getattr(thread, "_target", None), "__module__", "") == _POOLS
+        if _in_force() and thread.ident is None and not pooled:  # a pool's tasks are carried
             body, own = _carried(thread.run), vars(thread).get("run")
 
             def run() -> None:
@@ -190,30 +255,42 @@ def _patches() -> list[Patch]:
     def submit(pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
         return submit_task(pool, _carried(task), *args, **kwargs)
 
-    broadcast: Any = getattr(torch.distributed, "_broadcast_coalesced", None)
+    resize = torch.UntypedStorage.resize_
 
-    def broadcast_buffers(group: Any, tensors: Any, *rest: Any) -> Any:
-        """DistributedDataParallel writes its buffers through this, which tells no mode."""
-        if not _in_force():
-            return broadcast(group, tensors, *rest)
-        return handle_torch_function(broadcast, tensors, group, tensors, *rest)
+    def resize_storage(storage: torch.UntypedStorage, size: int) -> Any:
+        if size < storage.nbytes():
+            note_emptied(storage)
+        return resize(storage, size)
 
+    scripts = [getattr(torch._C, name, None) for name in ("ScriptFunction", "ScriptMethod")]
     attention = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
     return [
         (torch.autograd, "_engine_run_backward", engine),
         (_SingleLevelFunction if in_python else Function, "apply", classmethod(apply)),
-        *([(torch.distributed, "_broadcast_coalesced", broadcast_buffers)] if broadcast else []),
+        *collectives.patches(_is_watched),
+        warning_places.patch(),
+        (torch.UntypedStorage, "resize_", resize_storage),
+        *((kind, "__call__", _announcing(kind.__call__)) for kind in scripts if kind),
         (threading.Thread, "start", start),
         (ThreadPoolExecutor, "submit", submit),
         *((kind, "forward", _keeping_fast_path(kind.forward)) for kind in attention),
     ]
 
 
-def _keeping_fast_path(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _announcing(call: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        for mode in () if is_compiling() else _in_force():
+            mode.on_script_call()
+        return call(*args, **kwargs)
+
+    return wrapper
+
+
+def _keeping_fast_path(forward: Any) -> Callable[..., Any]:
     """Attention layers skip their inference kernels under any mode, which changes their output."""
 
-    @functools.wraps(forward)
-    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def run(self: nn.Module, args: Any, kwargs: Any) -> Any:
         if self.training or is_compiling() or _records_a_graph(self, args):
             return forward(self, *args, **kwargs)
         stack = _get_current_function_mode_stack()
@@ -223,7 +300,12 @@ def _keeping_fast_path(forward: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _set_stack(stack)
 
-    return wrapper
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return run(self, args, kwargs)
+
+    # TorchScript reads the source of `forward`, and looks its names up in the wrapper's globals.
+    moved = FunctionType(wrapper.__code__, forward.__globals__, closure=wrapper.__closure__)
+    return functools.wraps(forward)(moved)
 
 
 def _records_a_graph(module: nn.Module, args: tuple[Any, ...]) -> bool:

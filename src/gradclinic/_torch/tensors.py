@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 
 # Inside `with quiet():` no function mode or tensor subclass sees our own torch calls.
 quiet: Any = torch._C.DisableTorchFunction
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MODULE_INTERNALS = frozenset((*vars(nn.Module()), "_former_parameters"))
 
 
@@ -142,6 +143,25 @@ def checksum(tensor: Tensor) -> int:
     if dense.nbytes == 0:
         return 0
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """As `torch.equal`, but a NaN is equal to itself."""
+    if first.dtype != second.dtype or first.device != second.device:
+        return False
+    if first.is_complex():
+        first, second = (torch.view_as_real(each.resolve_conj()) for each in (first, second))
+    integers = _INTEGERS[first.itemsize]
+    return torch.equal(first.resolve_neg().view(integers), second.resolve_neg().view(integers))
+
+
+def note_emptied(storage: UntypedStorage) -> None:
+    storage.__dict__["_gradclinic_emptied"] = True
+
+
+def was_emptied(storage: UntypedStorage) -> bool:
+    """Its owner frees it and fills it again, as FSDP does, so what it holds meanwhile is noise."""
+    return "_gradclinic_emptied" in storage.__dict__
 
 
 def share_a_counter(first: Tensor, second: Tensor) -> bool:

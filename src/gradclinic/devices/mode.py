@@ -41,6 +41,7 @@ class DeviceMode(Mode):
         if (cancelled := machine.thread.cancelled) and cancelled.is_set():
             raise RuntimeError("This replica was stopped by an interrupt.")
         if not self.active:
+            self.leave_this_thread()
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if name == "__get__":

@@ -5,12 +5,13 @@ import re
 import textwrap
 
 from ..places import place_label
-from ..records import Conflict, Keeping, Save, Site
-from .advice import advice, quoted
+from ..records import Conflict, Keeping, Site
+from .advice import advice
+from .labels import listed, percent
+from .roles import operation, quoted, role, subject
 
 WIDTH = 96
-_OPERANDS = ("self", "input", "other", "mat1", "mat2", "tensor1", "tensor2", "exponent", "vec")
-_OPERATORS = {"truediv": "div", "getitem": "indexing", "setitem": "assignment", "rdiv": "div"}
+Row = tuple[str, str, str, str]  # label, place, source and module
 
 
 def paragraph(text: str) -> str:
@@ -20,8 +21,8 @@ def paragraph(text: str) -> str:
     return "\n".join(lines).replace("\0", " ")
 
 
-def rows(sites: list[tuple[str, Site]]) -> list[tuple[str, str, str, str]]:
-    """Label, place, source and module for each site, and for the user's line behind it."""
+def rows(sites: list[tuple[str, Site]]) -> list[Row]:
+    """A row for each site, and for the user's line behind it."""
     found = []
     for label, site in sites:
         found.append((label, site.place, site.source, site.owner))
@@ -32,38 +33,11 @@ def rows(sites: list[tuple[str, Site]]) -> list[tuple[str, str, str, str]]:
     return found
 
 
-def table(sites: list[tuple[str, Site]]) -> str:
-    cells = [(a, b, textwrap.shorten(c, 72, placeholder=" ..."), d) for a, b, c, d in rows(sites)]
+def table(found: list[Row]) -> str:
+    cells = [(a, b, textwrap.shorten(c, 72, placeholder=" ..."), d) for a, b, c, d in found]
     widths = [max(map(len, column)) for column in zip(*cells)]
     lines = ("  ".join(map(str.ljust, row, widths)) for row in cells)
     return "\n".join(f"  {line}".rstrip() for line in lines)
-
-
-def operation(site: Site) -> str:
-    """The call's name as a reader knows it: `ReLU` for the module, `sigmoid` for the function."""
-    op = site.op.removesuffix(".apply").removesuffix(".default")
-    plain = op.replace("_", "")
-    if plain and (site.module_type or "").lower().startswith(plain):
-        return str(site.module_type)
-    return _OPERATORS.get(plain, plain) if op.startswith("__") else op or "an operation"
-
-
-def role(save: Save) -> str:
-    """What the saved tensor is to the call that saved it."""
-    slot = save.slot.partition("[")[0]
-    if save.site.op == "linear" and slot in _OPERANDS:
-        return "weight" if slot == "mat2" else "input"
-    if slot in ("result", "output") and not save.inner:
-        return "output"
-    if slot in _OPERANDS and not (save.inner and save.site.op not in ("matmul", "einsum")):
-        return "input"
-    if slot in _OPERANDS or slot.startswith(("result", "tensor")):
-        return "saved tensor"
-    return slot
-
-
-def subject(save: Save) -> str:
-    return f"{operation(save.site)}'s {role(save)}"
 
 
 def only_shares_a_counter(conflict: Conflict) -> bool:
@@ -84,33 +58,45 @@ def headline(conflict: Conflict) -> str:
         )
     if write.name:
         what += f" (`{write.name}`)"
-    if save.keeping is Keeping.GRADIENT:
-        return (
-            "Silently wrong: a gradient was overwritten during backward while another node still "
-            f"waited for it. The backward of {operation(save.site)} had handed it on."
-        )
     if conflict.silent:
-        more = len(conflict.others)
-        others = f" The same line changed {more} more: {_some(conflict.others)}." if more else ""
-        return (
-            f"Silently wrong: {what} changed after it was saved, and autograd does not notice. "
-            f"Backward uses the new values.{others}"
-        )
+        return _silent_headline(conflict, what) + _others(conflict)
     if conflict.values_changed is False:
         return (
             f"{what} was written in place before backward could read it {versions}. No value "
             "changed, but autograd counts writes and does not compare values."
         )
-    return f"{what} was overwritten before backward could read it {versions}."
+    return f"{what} was overwritten before backward could read it {versions}.{_others(conflict)}"
 
 
-def _some(names: tuple[str, ...]) -> str:
-    return ", ".join(f"`{name}`" for name in names[:3]) + (", ..." if len(names) > 3 else "")
+def _silent_headline(conflict: Conflict, what: str) -> str:
+    error = conflict.gradient_error
+    if conflict.save.keeping is Keeping.GRADIENT:
+        size = f" It is now {percent(error)} off." if error else ""
+        return (
+            "Silently wrong: a gradient was overwritten during backward while another node still "
+            f"waited for it. The backward of {operation(conflict.saved)} had handed it on.{size}"
+        )
+    seen = f"{what} changed after it was saved, and autograd does not notice."
+    if error is None:
+        read = "Backward read the new values. " * bool(conflict.read)
+        return f"Possibly wrong: {seen} {read}What that does to the gradient was not measured."
+    if conflict.read is None:
+        stopped = "Backward stopped before this node, whose gradient depends on it."
+        return f"Silently wrong: {seen} {stopped}"
+    return f"Silently wrong: {seen} The gradient that leaves this node is {percent(error)} off."
 
 
-def sites(conflict: Conflict) -> list[tuple[str, Site]]:
+def _others(conflict: Conflict) -> str:
+    names = listed([f"`{name}`" for name in conflict.others], 4)
+    return f" The same line wrote {len(conflict.others)} more: {names}." if names else ""
+
+
+def rows_of(conflict: Conflict) -> list[Row]:
     first = "shared" if conflict.save.keeping is Keeping.GRADIENT else "saved"
-    return [(first, conflict.saved), ("written", conflict.written)]
+    found = rows([(first, conflict.saved), ("written", conflict.written)])
+    if read := conflict.read:
+        found.append(("read", read.place, read.source, f"backward pass {conflict.backward_pass}"))
+    return found
 
 
 def remedy(conflict: Conflict) -> str:
@@ -118,5 +104,16 @@ def remedy(conflict: Conflict) -> str:
 
 
 def describe(conflict: Conflict) -> str:
-    parts = paragraph(headline(conflict)), table(sites(conflict)), paragraph(remedy(conflict))
+    parts = paragraph(headline(conflict)), table(rows_of(conflict)), paragraph(remedy(conflict))
     return "\n\n".join(parts)
+
+
+def describe_all(conflicts: list[Conflict]) -> str:
+    """The one for which autograd raised, and those that the same backward had still to reach."""
+    first, *more = map(repr, conflicts)
+    title = f"This backward would have reached {len(more)} more:"
+    return "\n\n".join([first, *[title] * bool(more), *more])
+
+
+def incomplete(gaps: list[str]) -> str:
+    return f"This trace is incomplete: {'; '.join(gaps)}." if gaps else ""

@@ -16,7 +16,7 @@ def conflict_html(conflict: Conflict) -> str:
             source and f"<code>{escape(source)}</code>",
             escape(owner),
         )
-        for label, place, source, owner in report.rows(report.sites(conflict))
+        for label, place, source, owner in report.rows_of(conflict)
     ]
     body = f"{style.table((), rows)}<p>{prose(report.remedy(conflict))}</p>"
     return style.box("warn" if conflict.silent else "", report.headline(conflict), body)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..explain import report
 from ..explain.labels import letter, shape_label
+from ..explain.roles import subject
 from ..records import Conflict, Event, Mark, Save, Site
 from ..tracing.trace import Trace, require_trace
 from . import style
@@ -50,12 +51,12 @@ def timeline(trace: Trace) -> Picture:
             "`with` block, with something that requires grad."
         )
     shown = sorted(lanes[:LANES], key=lambda lane: lane.events[0].clock)
-    notes = ["No conflict."]
+    notes = ["The trace is incomplete: print it." if trace.gaps else "No conflict."]
     if len(lanes) > LANES:
         notes.append(f"{LANES} of {len(lanes)} counters are shown.")
     if not trace.log.is_whole:
         notes.append("Only the start of the run was kept.")
-    return _picture(shown, notes, "Timeline with no conflict.", FULL)
+    return _picture(shown, notes, f"Timeline. {trace}", FULL)
 
 
 def _lanes(log: list[Event]) -> list[Lane]:
@@ -64,9 +65,7 @@ def _lanes(log: list[Event]) -> list[Lane]:
     for event in log:
         if event.kind == Mark.SAVE and event.save and event.lane not in lanes:
             events = [other for other in log if other.lane == event.lane]
-            lanes[event.lane] = Lane(
-                report.subject(event.save), shape_label(event.save.shape), events
-            )
+            lanes[event.lane] = Lane(subject(event.save), shape_label(event.save.shape), events)
     kept = [lane for lane in lanes.values() if lane.detail != shape_label(())] or lanes.values()
     return sorted(kept, key=lambda lane: all(event.kind != Mark.WRITE for event in lane.events))
 
@@ -87,7 +86,7 @@ def comparison_timeline(log: list[Event], spoiled: Save | None) -> Picture | Non
 
     event, save = max(saves, key=likeness)
     events = [other for other in log if other.lane == event.lane]
-    lane = Lane(report.subject(save), shape_label(save.shape), events, event.clock)
+    lane = Lane(subject(save), shape_label(save.shape), events, event.clock)
     return _picture(
         [lane], ["No write between a save and its read."], "Timeline with no conflict.", BRIEF
     )
@@ -97,7 +96,7 @@ def conflict_timeline(conflicts: list[Conflict], brief: bool = False) -> Picture
     lanes = []
     for conflict in conflicts[: 1 if brief else LANES]:
         save, write, events = conflict.save, conflict.write, list(conflict.events)
-        title, detail = report.subject(save), shape_label(save.shape)
+        title, detail = subject(save), shape_label(save.shape)
         if report.only_shares_a_counter(conflict):
             title, detail = "one counter", "shared by tensors that do not overlap"
         elif write.name:
@@ -250,7 +249,7 @@ def _wording(event: Event, key: bool) -> tuple[str, str, str, str]:
     version, expected = event.version, event.save.version if event.save else None
     if event.kind == Mark.SAVE:
         title = "saved" if version is None else f"saved at version {version}"
-        return _SAVE, style.SAVED_INK, title, report.subject(event.save) if event.save else ""
+        return _SAVE, style.SAVED_INK, title, subject(event.save) if event.save else ""
     if event.kind == Mark.WRITE:
         title = (
             "written, counter not moved" if version is None else f"written, now version {version}"
@@ -265,5 +264,5 @@ def _wording(event: Event, key: bool) -> tuple[str, str, str, str]:
             f"expected version {expected}, found {version}",
         )
     if event.kind == Mark.WRONG_READ:
-        return _WRONG, style.SPOILED_INK, "reads wrong values", "no error is raised"
+        return _WRONG, style.SPOILED_INK, "reads changed values", "no error is raised"
     return _READ, style.FINE_INK, Mark.READ, "" if version is None else f"still version {version}"

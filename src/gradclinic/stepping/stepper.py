@@ -16,7 +16,14 @@ import torch
 from torch import Tensor
 
 from .._torch import autograd
-from .._torch.patching import BACKWARD_CALLS, Mode, installed, is_compiling, replica_of
+from .._torch.patching import (
+    BACKWARD_CALLS,
+    BackwardCall,
+    Mode,
+    installed,
+    is_compiling,
+    replica_of,
+)
 from .._torch.tensors import tensors_in, unobserved
 from ..explain.labels import error_text
 from . import names, sentences
@@ -113,6 +120,8 @@ class Stepper(Mode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
+        if not self.active:
+            self.leave_this_thread()
         if not self.active or self.run.stopped or is_compiling() or torch.jit.is_tracing():
             return func(*args, **(kwargs or {}))
         if func in BACKWARD_CALLS:
@@ -136,10 +145,10 @@ class Stepper(Mode):
         place = calls[-1].place if calls else None
         self._saves.adopt([*made, *tensors_in(args[:1])], place, tensors_in(args))
 
-    def around_backward(self, run: Callable[[], Any], roots: Any, create_graph: bool) -> Any:
+    def around_backward(self, run: Callable[[], Any], call: BackwardCall) -> Any:
         __tracebackhide__ = True
         passes: list[Pass] = []
-        self._guarded(lambda: passes.extend(self._new_pass(roots)))()
+        self._guarded(lambda: passes.extend(self._new_pass(call.roots)))()
         with passes[0].following(self._guarded) if passes else contextlib.nullcontext():
             return run()
 

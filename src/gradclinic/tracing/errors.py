@@ -1,20 +1,27 @@
 """Finds out why torch raised, and adds that to the error as a note."""
 
+import traceback
 from collections.abc import Iterator
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from .._torch import autograd
-from .._torch.autograd import Node, Stale
+from .._torch.autograd import Node, Stale, node_of
+from .._torch.patching import BackwardCall
 from ..explain import refusals
+from ..explain.report import describe_all
+from ..places import HIDDEN, origins
 from ..records import UNSEEN_WRITE, Conflict, Keeping, Save, Site, unseen
-from .findings import Findings
+from .findings import Findings, Reading
 from .guard import Guard, StrictStop
 from .ledger import Slot
 from .names import Namer
 from .reads import Reads
 from .saves import NodeRecord, Saves
 from .sites import Locator
+
+REFUSALS = 20  # remembered, at most
 
 
 class Errors:
@@ -35,41 +42,81 @@ class Errors:
             if not self.has_explained(error) and refusals.knows(error):
                 site = self._locator.locate(op)
                 name = Namer(self._locator).name(tensors[0], site)[0] if tensors else None
-                self._add_note(error, refusals.explain(error, site, name))
+                sites = [*self._hooked(tensors), ("refused", site)]
+                self._refused(error, refusals.explain(error, sites, name))
+
+    def of_block(self, error: RuntimeError) -> None:
+        """For one that no torch call was seen to raise: its traceback has the line."""
+        with self._guard:
+            if not self.has_explained(error) and refusals.knows(error):
+                frames = traceback.walk_tb(error.__traceback__)
+                sites = [Site(frame.f_code.co_filename, line, "") for frame, line in frames]
+                own = [site for site in sites if origins[str(site.file)] != HIDDEN] or [unseen()]
+                self._refused(error, refusals.explain(error, [("refused", own[-1])]))
 
     def of_backward(
-        self, error: RuntimeError, roots: list[Node], previous: tuple[Site, int] | None
+        self, error: RuntimeError, call: BackwardCall, previous: tuple[Site, int] | None
     ) -> None:
         """`previous` is the last pass, with the sequence number at which it ended."""
         if self.has_explained(error):
             return
+        roots = list(map(node_of, call.roots))
         if stale := autograd.parse_stale(error):
-            self._add_note(error, str(self._failed_read(stale, roots)))
+            first = self._failed_read(stale, roots)
+            found = {
+                (each.silent, each.clocks): each for each in (first, *self._ahead(call, roots))
+            }
+            self._add_note(error, describe_all(list(found.values())))
         elif refusals.is_second_backward(error):
             earlier, newest = previous or (None, autograd.next_sequence_number())
             built = self._freed_site(roots, newest)
-            self._add_note(error, refusals.second_backward(built, earlier, self._reads.site))
+            self._refused(error, refusals.second_backward(built, earlier, self._reads.site))
         else:
             self.of_call(error, "backward", [])
 
+    def _hooked(self, tensors: list[Tensor]) -> list[tuple[str, Site]]:
+        """The module whose backward hook has wrapped one of the tensors."""
+        for node in map(node_of, tensors):
+            if type(node).__name__.startswith("BackwardHookFunction"):
+                self._saves.ledger([node])
+                if record := self._saves.record_of(node):
+                    return [("has the hook", record.site)]
+        return []
+
+    def _refused(self, error: BaseException, note: str) -> None:
+        if len(self._findings.refusals) < REFUSALS:
+            self._findings.refusals[note] = None
+        self._add_note(error, note)
+
     def _add_note(self, error: BaseException, note: str) -> None:
-        if note not in getattr(error, "__notes__", ()):
+        if not hasattr(error, "_gradclinic_traces"):  # of nested traces, the first one speaks
             error.add_note(note)
         vars(error).setdefault("_gradclinic_traces", set()).add(id(self))
 
     def _failed_read(self, stale: Stale, roots: list[Node]) -> Conflict:
         """The conflict behind autograd's error, found by the shape and versions that it quotes."""
         record, slot = next(self._candidates(stale, roots))
-        conflict = self._findings.add(
-            slot,
-            slot.bumped_by or UNSEEN_WRITE,
-            self._reads.site,
-            silent=False,
-            version=stale.version,
-        )
-        if record is not None:
+        return self._stale(record, slot, Reading(False, stale.version, self._reads.site))
+
+    def _stale(self, record: NodeRecord | None, slot: Slot, reading: Reading) -> Conflict:
+        write, again = slot.bumped_by or UNSEEN_WRITE, reading.backward is None
+        conflict = self._findings.add(slot, write, reading, again=again)
+        if record is not None and not again:
             record.conflicts += (conflict,)
         return conflict
+
+    def _ahead(self, call: BackwardCall, roots: list[Node]) -> Iterator[Conflict]:
+        """The spoiled tensors that this backward had still to reach, in its own order."""
+        for node in sorted(_to_run(call, roots), key=autograd.sequence_number, reverse=True):
+            if (record := self._saves.record_of(node)) is None:
+                continue
+            certain = [slot for slot in record.slots if slot.save.keeping is not Keeping.POSSIBLE]
+            stale = [(slot, slot.counter) for slot in certain if slot.counter]
+            stale = [(slot, counter) for slot, counter in stale if counter.moved()]
+            for slot, counter in stale:
+                yield self._stale(record, slot, Reading(False, counter.alias._version))
+            if not stale and not autograd.custom_function(node):
+                yield from self._reads.replay(node, record, certain, None)
 
     def _candidates(
         self, stale: Stale, roots: list[Node]
@@ -103,3 +150,22 @@ class Errors:
                 record = self._saves.record_of(node)
                 return record.site if record else None
         return None
+
+
+def _to_run(call: BackwardCall, roots: list[Node]) -> list[Node]:
+    """With `inputs`, the engine runs only the nodes that lead to one of them."""
+    nodes = list(autograd.walk(roots))
+    if not call.inputs:
+        return nodes
+    users: dict[Node, list[Node]] = {}
+    for node in nodes:
+        for source in autograd.inputs_of(node):
+            users.setdefault(source, []).append(node)
+    edges = (get_gradient_edge(each) if isinstance(each, Tensor) else each for each in call.inputs)
+    todo = [edge.node for edge in edges]
+    found: set[Node] = set()
+    while todo:
+        fresh = set(users.get(todo.pop(), ())) - found
+        found |= fresh
+        todo += fresh
+    return list(found)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,10 +16,22 @@ HISTORY = 64  # events remembered for each storage that is saved
 LOG_LIMIT = 24  # events, and as many reads again; a conflict keeps its own, however late
 
 
-class Findings:
-    """Owns the conflicts, the log, and the clock that orders all events."""
+class Reading(NamedTuple):
+    """What is known of the read that makes a conflict."""
 
-    def __init__(self, log_limit: int) -> None:
+    silent: bool
+    version: int | None
+    backward: Site | None = None  # None if backward has not got there
+    gradient_error: float | None = None
+
+
+class Findings:
+    """Owns the conflicts and refusals, the log, and the clock that orders all events."""
+
+    def __init__(self, log_limit: int, rewrite_for: Callable[[Site], str | None]) -> None:
+        self.refusals: dict[str, None] = {}  # the notes, in order
+        self.backward_passes = 0
+        self._rewrite_for = rewrite_for
         self.log_limit = log_limit
         self.conflicts: list[Conflict] = []
         self.log: list[Event] = []
@@ -64,46 +77,47 @@ class Findings:
         known = self._known.get(_key(slot.save, write, silent=True))
         return known is not None and write.name in (known.write.name, *known.others)
 
-    def add(
-        self, slot: Slot, write: Write, backward: Site | None, *, silent: bool, version: int | None
-    ) -> Conflict:
-        """Record a conflict. One line that spoils many tensors makes one conflict."""
+    def add(self, slot: Slot, write: Write, reading: Reading, *, again: bool = False) -> Conflict:
+        """Record a conflict. One line that silently spoils many tensors makes one conflict.
+
+        So does one whose other tensors are added `again`, after the error that it has caused.
+        """
+        silent = reading.silent
         key = _key(slot.save, write, silent)
+        if again and not silent:
+            same_line = (k for k in reversed(self._known) if k[0] == key[0] and k[-1] is False)
+            key = next(same_line, key) if write.site.file else key
         known = self._known.get(key)
         if known is not None:
             if write.name not in (None, known.write.name, *known.others):
-                grown = _worded(known, others=(*known.others, str(write.name)))
+                self._known[key] = _worded(known, others=(*known.others, str(write.name)))
                 for conflicts in (self.conflicts, self.unannounced):
-                    conflicts[:] = [grown if each is known else each for each in conflicts]
-                self._known[key] = grown
-            return (
-                self._known[key]
-                if silent
-                else self._conflict(slot, write, backward, False, version)
-            )
-        conflict = self._known[key] = self._conflict(slot, write, backward, silent, version)
-        if silent:
+                    conflicts[:] = [self._known[key] if c is known else c for c in conflicts]
+            if silent or again:
+                return self._known[key]
+            return self._conflict(slot, write, reading)
+        conflict = self._known[key] = self._conflict(slot, write, reading)
+        if silent:  # now that the line is known, an earlier finding without it says nothing more
+            vague = [c for c in self.conflicts if c.silent and not c.written.file]
+            self.conflicts[:] = [
+                c for c in self.conflicts if not (c.saved == conflict.saved and c in vague)
+            ]
             self.conflicts.append(conflict)
             self.unannounced.append(conflict)
         else:
             self.conflicts.insert(sum(not each.silent for each in self.conflicts), conflict)
         return conflict
 
-    def _conflict(
-        self, slot: Slot, write: Write, backward: Site | None, silent: bool, version: int | None
-    ) -> Conflict:
-        region, changed = slot.region, None
-        if silent:
-            changed = True
-        elif region is not None and write.layout is not None:
-            touched = region.checksum is not None
-            overlaps = write.layout.overlaps(region.layout)
-            changed = region.differs() if touched else None if overlaps else False
+    def _conflict(self, slot: Slot, write: Write, reading: Reading) -> Conflict:
+        silent, version, backward, error = reading
+        changed = True if silent else _values_changed(slot, write)
         events, clocks = self._story(slot, write, backward, silent, version)
         later = [e for e in events if write.event and e.clock > write.event.clock]
-        carried = any(e.kind == Mark.SAVE and e.site == slot.save.site for e in later)
+        carried = any(e.kind is Mark.SAVE and e.site == slot.save.site for e in later)
+        write = write._replace(rewrite=self._rewrite_for(write.site))
+        found = Conflict(silent, changed, slot.save, write, version, carried, events, clocks)
         return _worded(
-            Conflict(silent, changed, slot.save, write, version, carried, events, clocks)
+            found, read=backward, backward_pass=self.backward_passes, gradient_error=error
         )
 
     def _story(
@@ -123,6 +137,15 @@ class Findings:
             events[read.clock] = read
         story = tuple(event._replace(lane=save.lane) for _, event in sorted(events.items()))
         return story, (save.clock, written.clock)
+
+
+def _values_changed(slot: Slot, write: Write) -> bool | None:
+    region = slot.region
+    if region is None or write.layout is None:
+        return None
+    if region.old is not None:
+        return region.differs()
+    return False if write.compared or not write.layout.overlaps(region.layout) else None
 
 
 def _key(save: Save, write: Write, silent: bool) -> Any:

@@ -21,7 +21,7 @@ class Guard:
     def __init__(self) -> None:
         self.fault: str | None = None
         self._lock = threading.RLock()
-        self._quiet: list[Any] = []
+        self._quiet: list[Any] = []  # one for each level at which the lock is held
 
     def __enter__(self) -> None:
         hush = quiet()
@@ -30,12 +30,20 @@ class Guard:
         hush.__enter__()
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
-        self._quiet.pop().__exit__(None, None, None)
+        self._quiet[-1].__exit__(None, None, None)
+        self._quiet.pop()
         self._lock.release()
         if isinstance(error, Exception) and not isinstance(error, StrictStop):
             self.fail(error)
             return True
         return False
+
+    def recover(self) -> None:
+        """Let go of what an interrupt inside `__enter__` or `__exit__` has left held."""
+        while self._lock._is_owned():  # type: ignore[attr-defined]
+            while self._quiet:
+                self._quiet.pop().__exit__(None, None, None)
+            self._lock.release()
 
     def fail(self, error: Exception) -> None:
         self.fault = self.fault or "".join(traceback.format_exception(error, limit=-2))

@@ -7,17 +7,32 @@ weight was saved once or a thousand times.
 
 import contextlib
 import weakref
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._torch.tensors import Layout, base_of, checksum, layout_of, storage_of, version_of
-from ..records import FOREIGN_WRITE, UNSEEN_WRITE, Event, Keeping, Save, Write
+from .._torch.raw_memory import is_mapped
+from .._torch.tensors import (
+    Layout,
+    base_of,
+    counter_handle,
+    layout_of,
+    same_bits,
+    storage_of,
+    version_of,
+    was_emptied,
+)
+from ..records import UNSEEN_WRITE, Event, Keeping, Save, Write
+from . import values
 
+RESTORABLE = 4  # changed regions of a storage, the latest, that are watched for being put back
+KEPT_IF_LOUD = 2**20  # bytes of old values, where autograd will raise anyway
 CROWDED = 8  # above this many regions in a storage, a mask finds the overlaps
 _VERSIONED = (Keeping.CHECKED, Keeping.UNUSED, Keeping.POSSIBLE)
 _FOLLOWS_SWAP = (Keeping.CHECKED, Keeping.CONTEXT, Keeping.RECOMPUTED)
+Key = tuple[Layout, int | None]  # with the id of a tensor whose `.data` may be replaced
 
 
 class Counter:
@@ -25,8 +40,8 @@ class Counter:
 
     __slots__ = ("__weakref__", "alias", "bumped_by", "version")
 
-    def __init__(self, tensor: Tensor, version: int) -> None:
-        self.alias = tensor.detach()  # shares the counter, and holds no graph
+    def __init__(self, alias: Tensor, version: int) -> None:
+        self.alias = alias  # shares the counter, and holds no graph
         self.version = version
         self.bumped_by: Write | None = None
 
@@ -45,29 +60,41 @@ class Swap:
 class Region:
     """Some elements of a storage, as they stood when some slots were saved."""
 
-    __slots__ = ("__weakref__", "changed_by", "checksum", "exposed", "layout", "storage", "swap")
+    __slots__ = ("__weakref__", "changed_by", "exposed", "key", "old", "span", "storage", "swap")
 
-    def __init__(self, storage: "weakref.ref[UntypedStorage]", layout: Layout) -> None:
-        self.storage, self.layout = storage, layout
-        self.checksum: int | None = None  # taken only when a write is about to happen
+    def __init__(self, storage: "weakref.ref[UntypedStorage]", key: Key) -> None:
+        self.storage, self.key, self.span = storage, key, key[0].span()
+        self.old: values.Old | None = None  # taken only when the values may change
         self.changed_by: Write | None = None
-        self.exposed = False  # code outside torch can write it
+        self.exposed: Write | None = None  # who can write it without a torch call
         self.swap: Swap | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self.key[0]
 
     def value(self) -> Tensor | None:
         if self.swap is not None:
             return self.swap.value
         storage = self.storage()
-        return None if storage is None else self.layout.view(storage)
+        if storage is None or was_emptied(storage):
+            return None
+        if self.exposed and not is_mapped(storage, self.span):
+            return None
+        return self.layout.view(storage)
 
     def remember(self) -> None:
-        if self.checksum is None and (value := self.value()) is not None and not value.is_meta:
-            self.checksum = checksum(value)
+        if self.old is None and (value := self.value()) is not None and not value.is_meta:
+            self.old = values.remembered(value)
 
     def differs(self) -> bool:
-        if self.checksum is None or (value := self.value()) is None:
+        if self.old is None or (value := self.value()) is None:
             return False
-        return checksum(value) != self.checksum
+        return values.differs(self.old, value)
+
+    def notice_foreign_write(self) -> None:
+        if self.exposed and not self.changed_by and self.differs():
+            self.changed_by = self.exposed
 
 
 class Slot:
@@ -101,7 +128,8 @@ class Memory:
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage = weakref.ref(storage)
         self.counters: set[weakref.ref[Counter]] = set()  # those that have not moved
-        self.regions: dict[tuple[Layout, int | None], weakref.ref[Region]] = {}  # unchanged ones
+        self.regions: dict[Key, weakref.ref[Region]] = {}  # unchanged ones
+        self.changed: deque[weakref.ref[Region]] = deque(maxlen=RESTORABLE)
         self.history: list[Event] = []
         self._mask: Tensor | None = None  # true wherever some region lies
         self._itemsize = 0
@@ -110,16 +138,25 @@ class Memory:
     def region(self, layout: Layout, holder: int | None) -> Region:
         known = self.regions.get((layout, holder))
         region = known() if known else None
-        if region and region.exposed and not region.changed_by and region.differs():
-            region.changed_by = FOREIGN_WRITE
+        if region:
+            region.notice_foreign_write()
         if region is None or region.changed_by:
             if len(self.regions) > self._prune_at:
                 self._prune()
                 self._prune_at = 2 * len(self.regions) + CROWDED
-            region = Region(self.storage, layout)
+            region = Region(self.storage, (layout, holder))
             self.regions[layout, holder] = weakref.ref(region)
             self._mark(layout)
         return region
+
+    def notice_restored(self) -> None:
+        """A write that has been undone is not to blame for a later one."""
+        for region in _alive(self.changed):
+            if region.changed_by and not region.differs():
+                taken = region.key in self.regions and self.regions[region.key]() is not region
+                key = (region.layout, id(region)) if taken else region.key
+                region.changed_by, self.regions[key] = None, weakref.ref(region)
+                self._mark(region.layout)
 
     def intact_regions(self) -> list[Region]:
         self._prune()
@@ -140,8 +177,7 @@ class Memory:
                 if marks is not None and not marks[index].any():
                     return []
         start, end = layout.span()
-        spans = ((region, *region.layout.span()) for region in self.intact_regions())
-        return [region for region, first, last in spans if first < end and start < last]
+        return [r for r in self.intact_regions() if r.span[0] < end and start < r.span[1]]
 
     def _prune(self) -> None:
         intact = {k: r for k, r in self.regions.items() if (it := r()) and not it.changed_by}
@@ -160,17 +196,35 @@ class Memory:
             marks.fill_(True)
 
 
-class Exposure:
+class AtStake(NamedTuple):
     """The saved state that one write may spoil, gathered before the write happens."""
 
-    def __init__(self, memory: Memory | None, counters: list[Counter], regions: list[Region]):
-        self.memory, self.counters, self.regions = memory, counters, regions
+    memory: Memory | None
+    counters: list[Counter]
+    regions: list[Region]
+    overwritten: values.Overwritten | None = None  # else the regions remember for themselves
 
     def spoiled(self) -> tuple[list[Counter], list[Region]]:
-        return (
-            [counter for counter in self.counters if not counter.bumped_by and counter.moved()],
-            [region for region in self.regions if not region.changed_by and region.differs()],
-        )
+        """Call after the write."""
+        counters = [each for each in self.counters if not each.bumped_by and each.moved()]
+        if self.memory and self.memory.changed:
+            self.memory.notice_restored()
+        if self.overwritten and not self.overwritten.changed():
+            return counters, []
+        unknown = [region for region in self.regions if region.old is None]
+        if self.overwritten and unknown:
+            olds = self.overwritten.old_values([region.layout for region in unknown])
+            for region, old in zip(unknown, olds):
+                region.old = old
+        regions = [each for each in self.regions if not each.changed_by and each.differs()]
+        for region in unknown:
+            if region not in regions:
+                region.old = None
+            elif counters and region.span[1] - region.span[0] > KEPT_IF_LOUD:
+                region.old = values.LOST
+        if self.memory:
+            self.memory.changed.extend(map(weakref.ref, regions))
+        return counters, regions
 
 
 class Ledger:
@@ -180,6 +234,7 @@ class Ledger:
         self.slots: set[weakref.ref[Slot]] = set()
         self._memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
         self._counters: weakref.WeakValueDictionary[Any, Counter] = weakref.WeakValueDictionary()
+        self._without_storage: weakref.WeakSet[Counter] = weakref.WeakSet()
         self._data_aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._swaps: weakref.WeakValueDictionary[int, Swap] = weakref.WeakValueDictionary()
 
@@ -199,13 +254,30 @@ class Ledger:
             slot.save = Save(*save[:-1], layout)
             slot.memory, slot.region = memory, memory.region(layout, holder)
         if save.keeping in _VERSIONED and save.version is not None:
-            counter = self._counters.get((id(base), save.version))
-            if counter is None or counter.bumped_by:
-                counter = self._counters[id(base), save.version] = Counter(tensor, save.version)
+            if save.keeping is Keeping.POSSIBLE and memory:  # the node may not keep it alive
+                counter = Counter(counter_handle(tensor), save.version)
+            else:
+                counter = self._shared_counter(tensor, (id(base), save.version))
             if memory:
                 memory.counters.add(weakref.ref(counter, memory.counters.discard))
+            else:
+                self._without_storage.add(counter)
             slot.counter = counter
         return slot
+
+    def _shared_counter(self, tensor: Tensor, key: tuple[int, int]) -> Counter:
+        counter = self._counters.get(key)
+        if counter is None or counter.bumped_by:
+            counter = self._counters[key] = Counter(tensor.detach(), key[1])
+        return counter
+
+    def concerns(self, tensor: Tensor, storage: UntypedStorage | None) -> bool:
+        """Whether a write to `tensor` may spoil anything."""
+        if not self.slots:
+            return False
+        if storage is None:
+            return bool(self._without_storage)
+        return bool(self.memory_of(storage) or self._own_counter(tensor, version_of(tensor)))
 
     def live_slots(self) -> list[Slot]:
         return _alive(self.slots)
@@ -216,16 +288,20 @@ class Ledger:
     def is_data_alias(self, tensor: Tensor) -> bool:
         return id(base_of(tensor)) in self._data_aliases
 
-    def own_counter(self, tensor: Tensor, version: int | None) -> Counter | None:
-        """Found without the storage, which a sparse tensor lacks and `.data = other` replaces."""
+    def _own_counter(self, tensor: Tensor, version: int | None) -> Counter | None:
+        """Found without the storage, which `.data = other` replaces."""
         return self._counters.get((id(base_of(tensor)), version))
 
     def counters_on(self, tensor: Tensor, version: int | None) -> list[Counter]:
         """The unmoved counters that may be the one that `tensor` had at `version`."""
-        own = self.own_counter(tensor, version)
-        memory = None if self.is_data_alias(tensor) else self.memory_of(storage_of(tensor))
+        own, storage = self._own_counter(tensor, version), storage_of(tensor)
+        memory = None if self.is_data_alias(tensor) else self.memory_of(storage)
+        # Sparse and wrapped tensors show no memory, so any of theirs may be the one.
+        nearby = (
+            self._without_storage if storage is None else _alive(memory.counters if memory else ())
+        )
         counters = []
-        for counter in {*_alive(memory.counters if memory else ()), *([own] if own else [])}:
+        for counter in {*nearby, *([own] if own else [])}:
             if not (counter.bumped_by and counter.moved()):
                 counter.bumped_by = None  # DDP, for one, puts counters back after it writes
                 counters.append(counter)
@@ -233,21 +309,29 @@ class Ledger:
                 memory.counters.discard(weakref.ref(counter))
         return counters
 
-    def expose(self, tensor: Tensor, part: Tensor, index: Any) -> Exposure:
+    def at_stake(self, tensor: Tensor, part: Tensor, index: Any) -> AtStake:
         """Call before writing `part[index]`, where `part` is `tensor` or lies within it."""
         memory = self.memory_of(storage_of(tensor))
         counters = self.counters_on(tensor, version_of(tensor))
         for counter in counters:
             if counter.moved():
                 counter.bumped_by = UNSEEN_WRITE
-        regions = memory.regions_under(part, index) if memory else []
+        storage = memory.storage() if memory else None
+        if memory is None or storage is None or part.is_meta or was_emptied(storage):
+            return AtStake(memory, counters, [])
+        regions = memory.regions_under(part, index)
         for region in regions:
-            if region.exposed and region.differs():
-                region.changed_by = FOREIGN_WRITE
+            region.notice_foreign_write()
+        window = layout_of(part).view(storage) if regions else None
+        if window is not None and (index is not ... or window.nbytes <= values.COPIED):
+            with contextlib.suppress(IndexError, RuntimeError, TypeError, ValueError):
+                overwritten = values.Overwritten(storage, layout_of(part), window, index)
+                return AtStake(memory, counters, regions, overwritten)
+        for region in regions:
             region.remember()
-        return Exposure(memory, counters, regions)
+        return AtStake(memory, counters, regions)
 
-    def swap(self, tensor: Tensor, new: Tensor) -> Exposure:
+    def swap(self, tensor: Tensor, new: Tensor) -> AtStake:
         """Call before `tensor.data = new`: whoever holds `tensor` itself will read `new`."""
         memory = self.memory_of(storage_of(tensor))
         swap = self._swaps.setdefault(id(tensor), Swap())
@@ -257,6 +341,8 @@ class Ledger:
             region.swap = swap
             swap.intact.append(weakref.ref(region))
         swap.value, regions = new.detach(), []
-        if swap.intact and (new.is_meta or tensor.is_meta or checksum(new) != checksum(tensor)):
+        if swap.intact and (
+            new.is_meta or tensor.is_meta or not same_bits(swap.value, tensor.detach())
+        ):
             regions, swap.intact = _alive(swap.intact), []
-        return Exposure(memory, [], regions)
+        return AtStake(memory, [], regions)

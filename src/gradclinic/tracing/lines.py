@@ -35,13 +35,12 @@ def listen(listener: Listener) -> None:
 
 
 def forget(listener: Listener) -> None:
-    if listener in _thread.listeners:
-        _thread.listeners = tuple(other for other in _thread.listeners if other != listener)
-        if not _thread.listeners and sys.gettrace() is _on_call:
-            sys.settrace(None)
-        for frame in () if _thread.listeners else stack():
+    _thread.listeners = tuple(other for other in _thread.listeners if other != listener)
+    if not _thread.listeners and sys.gettrace() is _on_call:
+        for frame in stack():
             if frame.f_trace is _on_event:
                 frame.f_trace = None
+        sys.settrace(None)
 
 
 @contextlib.contextmanager

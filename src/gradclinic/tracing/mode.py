@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
+from torch._C import _is_tracing as is_jit_tracing
 from torch.compiler import is_dynamo_compiling
 
 from .._torch import autograd
 from .._torch.autograd import Node, next_sequence_number, node_of, saved_tensor_hooks
-from .._torch.patching import BACKWARD_CALLS, Mode, is_compiling
+from .._torch.collectives import BUFFER_SYNC, is_collective
+from .._torch.patching import BACKWARD_CALLS, BackwardCall, Mode, is_compiling
 from .._torch.tensors import base_of, quiet, storage_of, tensors_in, version_of, versions_of
-from ..records import Site
+from ..places import LIBRARY, USER, is_ours, origins, stack
+from ..records import FOREIGN_WRITE, Route, Site
 from . import lines
 from .errors import Errors
 from .findings import Findings
@@ -21,27 +24,29 @@ from .guard import Guard
 from .ledger import Slot
 from .passes import Passes
 from .reads import Reads
-from .saves import Call, Saves
+from .saves import Call, Saves, is_torchs_own
 from .sites import Locator, this_thread
 from .targets import may_write, targets_of
-from .watchers.foreign import ForeignWatch, any_reachable_from_outside
+from .watchers.foreign import ForeignWatch, any_reachable_from_outside, holds_an_array
+from .watchers.gradients import GradientWatch
 from .watchers.hooks import HookWatch
 from .writes import PendingWrite, Writes
 
 _IGNORED = frozenset(
     """dim size numel stride is_floating_point is_complex is_contiguous element_size __len__
     __hash__ __repr__ __format__ __dir__ _set_grad_enabled requires_grad_ detach_ retain_grad
-    share_memory_ untyped_storage get_device device _parse_to storage_offset""".split()  # noqa: SIM905
+    share_memory_ get_device device _parse_to storage_offset""".split()  # noqa: SIM905
 )
 _ATTRIBUTES = frozenset(("__get__", "__set__"))
 _EXPORTS = frozenset(("numpy", "__array__", "__dlpack__"))
-_SPECIAL = _ATTRIBUTES | _EXPORTS | {"backward", "grad", "register_hook"}
+_POINTERS = frozenset(("data_ptr", "untyped_storage"))
+_SPECIAL = _ATTRIBUTES | _EXPORTS | _POINTERS | {"backward", "grad", "register_hook"}
 _DATA = Tensor.data
 
 
 @dataclass(eq=False, repr=False)
 class TracingMode(Mode):
-    """Owns nothing: it decides whom each call concerns."""
+    """Decides whom each call concerns. It owns only the knowledge that TorchScript has run."""
 
     guard: Guard
     locator: Locator
@@ -53,6 +58,8 @@ class TracingMode(Mode):
     passes: Passes
     hooks: HookWatch
     foreign: ForeignWatch
+    gradients: GradientWatch
+    ran_torchscript: bool = False
     only_watches = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,10 +71,13 @@ class TracingMode(Mode):
             if name in _ATTRIBUTES and func.__self__ is not _DATA:
                 return func(*args)
             return self._special(name, func, args, kwargs or {})
-        if name in _IGNORED or not self.active or self.guard.fault:
+        if not self.active:
+            self.leave_this_thread()
+        if name in _IGNORED or self._stands_aside():
             return func(*args, **(kwargs or {}))
         in_checkpoint = self.hooks.thread.reentrant
-        if is_grad_enabled() or in_checkpoint or self.saves.may_hold_any():  # not in most steps
+        at_stake = is_grad_enabled() or in_checkpoint or self.gradients.passes
+        if at_stake or self.saves.may_hold_any():  # in most optimizer steps, neither holds
             if is_compiling():
                 return func(*args, **(kwargs or {}))
             watched = in_checkpoint or self.reads.awaiting_use or saved_tensor_hooks()
@@ -88,14 +98,19 @@ class TracingMode(Mode):
                     site = self.locator.locate(name, sys._getframe(1))
                     inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
                     outputs = [result] if type(result) is Tensor else tensors_in((result,))
-                    self._note((start, end, site), inputs, outputs)
+                    self.saves.meet(inputs, start)
+                    self._note((start, end, site), args, inputs, outputs)
             except Exception as error:
                 self.guard.fail(error)
         return result
 
+    def _stands_aside(self) -> bool:
+        """While `torch.jit.trace` runs, it would record our own calls too."""
+        return bool(not self.active or self.guard.fault or is_jit_tracing())
+
     def _special(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        if not self.active or self.guard.fault or is_compiling():
+        if self._stands_aside() or is_compiling():
             return func(*args, **kwargs)
         if name == "__set__":
             pending = None
@@ -104,7 +119,7 @@ class TracingMode(Mode):
             func(*args)
             if pending:
                 with self.guard:
-                    self.writes.after(pending, self.locator.locate(".data ="))
+                    self.writes.after(pending, self.locator.locate(".data ="), [])
             return None
         if func in BACKWARD_CALLS:
             return self.start_backward(func, args, kwargs)
@@ -114,7 +129,12 @@ class TracingMode(Mode):
         elif name == "register_hook":
             self.saves.runs_user_code = True
         elif name in _EXPORTS:
-            self._exported(args[0])
+            with self.guard:
+                self.reads.note_use(args[:1])
+                self._hand_out(args[0], name, Route.FOREIGN)
+        elif name in _POINTERS and _called_from_outside_torch():
+            with self.guard:
+                self._hand_out(args[0], name, Route.POINTER)
         return result
 
     def _call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -127,9 +147,15 @@ class TracingMode(Mode):
             inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
             versions = versions_of(inputs)
             targets, route = targets_of(name, func, args, kwargs)
+            self.saves.meet(inputs, next_sequence_number())
+            if targets and self.gradients.passes:
+                self.gradients.before_write(targets)
+            if name != BUFFER_SYNC and is_collective(name, func):  # it may write after it returns
+                for tensor in targets:
+                    self._hand_out(tensor, name, Route.CALL)
             if targets:
                 index = args[1] if name == "__setitem__" else ...
-                pending = self.writes.before(targets, route, index, inputs)
+                pending = self.writes.before(name, targets, route, index, inputs)
             if self.reads.awaiting_use and not name.endswith("_like"):
                 self.reads.note_use(inputs[name.startswith("new_") :])
             hooks = saved_tensor_hooks()
@@ -159,32 +185,51 @@ class TracingMode(Mode):
             if versions_of(inputs) != versions:
                 bumped = [(t, v) for t, v in zip(inputs, versions) if version_of(t) != v]
                 # Asking a written view for its grad_fn could rebuild it, so ask its base.
-                outputs = [base_of(t) for t, _ in bumped] + [t for t in outputs if t._base is None]
+                bases = {id(base_of(t)): base_of(t) for t, _ in bumped}
+                outputs = [*bases.values(), *(t for t in outputs if id(base_of(t)) not in bases)]
                 if not targets:
                     pending = self.writes.unannounced(bumped)
             if pending:
                 call = start, end, self.locator.locate(name)
                 self.writes.after_call(call, pending, list(zip(inputs, versions)), outputs)
             elif end != start:
-                self._note((start, end, self.locator.locate(name)), inputs, outputs)
+                self._note((start, end, self.locator.locate(name)), args, inputs, outputs)
         return result
 
-    def _note(self, call: Call, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """For a call that made nodes and spoiled nothing."""
-        self.saves.note(call, outputs, self.findings.logging or any_reachable_from_outside(inputs))
+    def _note(self, call: Call, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """For a call that made nodes and spoiled nothing.
 
-    def _exported(self, tensor: Tensor) -> None:
-        with self.guard:
-            self.reads.note_use([tensor])
-            memory = self.saves.ledger().memory_of(storage_of(tensor))
-            for region in memory.intact_regions() if memory else ():
-                self.foreign.watch(region)
+        What can change without a torch call is entered at once. So is what a scan would not find.
+        """
+        op = call[2].op
+        urgent = self.findings.logging or any_reachable_from_outside(inputs)
+        if op in ("__getitem__", "__setitem__"):
+            urgent = urgent or holds_an_array(args[1])
+        elif op.endswith(".apply") and not urgent:
+            nodes = filter(autograd.custom_function, map(node_of, outputs))
+            urgent = "checkpoint" in op.lower() or any(map(autograd.context_tensors, nodes))
+        self.saves.note(call, outputs, urgent)
+
+    def _hand_out(self, tensor: Tensor, op: str, route: Route) -> None:
+        """From now on, the memory of `tensor` can be written without a torch call."""
+        storage = storage_of(tensor)
+        memory = self.saves.ledger_for([storage]).memory_of(storage)
+        if regions := [r for r in (memory.intact_regions() if memory else ()) if not r.exposed]:
+            site = self.locator.locate(op)
+            foreign = route is Route.FOREIGN
+            writer = FOREIGN_WRITE if foreign else self.writes.unseen_by(tensor, site, route)
+            for region in regions:
+                self.foreign.watch(region, writer, None if route is Route.CALL else site)
+
+    def on_script_call(self) -> None:
+        self.ran_torchscript = True
 
     def around_apply(self, run: Callable[[], Any], function: type, args: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
-        if self.guard.fault:
+        if self._stands_aside():
             return run()
         name = f"{function.__name__}.apply"
+        self.saves.runs_user_code |= not is_torchs_own(function)
         if "checkpoint" not in name.lower() or not is_grad_enabled():
             return self._call(name, lambda *_: run(), args, {})
 
@@ -202,15 +247,16 @@ class TracingMode(Mode):
         return result
 
     def on_new_node(self, node: Node) -> None:
-        if (function := autograd.custom_function(node)) and self.active and not self.guard.fault:
+        if (function := autograd.custom_function(node)) and not self._stands_aside():
             with self.guard:
+                self.saves.runs_user_code |= not is_torchs_own(function)
                 number = autograd.sequence_number(node)
                 call = number, number + 1, self.locator.locate(f"{function.__name__}.apply")
                 self.saves.made_by(call, [node])
 
-    def around_backward(self, run: Callable[[], Any], roots: Any, create_graph: bool) -> Any:
+    def around_backward(self, run: Callable[[], Any], call: BackwardCall) -> Any:
         __tracebackhide__ = True
-        return run() if self.guard.fault else self.passes.run(run, roots, create_graph)
+        return run() if self._stands_aside() else self.passes.run(run, call)
 
     def for_thread(self) -> contextlib.AbstractContextManager[None]:
         return self._in_thread(self.locator.locate("thread"), lines.listeners())
@@ -223,3 +269,8 @@ class TracingMode(Mode):
                 yield
         finally:
             this_thread.started_at = before
+
+
+def _called_from_outside_torch() -> bool:
+    frame = next(each for each in stack() if not is_ours(each))
+    return origins[frame.f_code.co_filename] in (USER, LIBRARY)

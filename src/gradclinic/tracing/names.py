@@ -1,5 +1,6 @@
 """What the user calls a tensor. This searches the call stack, so it runs only for a conflict."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 
 from .._torch.patching import MODULE_CALL
 from .._torch.tensors import base_of, place_of
-from ..places import USER, origins, stack
+from ..places import HIDDEN, USER, origins, stack
 from ..records import Site
 from .sites import Locator
 
@@ -19,6 +20,13 @@ def running_optimizer() -> str | None:
         if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), Optimizer):
             return type(frame.f_locals["self"]).__name__
     return None
+
+
+def torchs_own_functions() -> tuple[str, ...]:
+    """Those in `torch.nn.utils` that are running, up to the nearest line outside torch."""
+    inside = itertools.takewhile(lambda f: origins[f.f_code.co_filename] == HIDDEN, stack())
+    frames = (f for f in inside if f.f_globals.get("__name__", "").startswith("torch.nn.utils"))
+    return tuple(f.f_code.co_name for f in frames if "wrapper" not in f.f_code.co_name)
 
 
 def _variables() -> Iterator[tuple[str, Any]]:

@@ -5,8 +5,11 @@ from typing import Any
 
 from .._torch import autograd
 from .._torch.autograd import node_of
+from .._torch.patching import BackwardCall
+from .._torch.tensors import tensors_in
 from ..records import Site
 from .errors import Errors
+from .findings import Findings
 from .guard import Guard
 from .reads import Reads
 from .saves import Saves
@@ -15,7 +18,7 @@ from .watchers.gradients import GradientWatch
 
 
 class Passes:
-    """Owns the count of backward passes, and how deep they are nested."""
+    """Owns how deep the backward passes are nested, and where the last one ended."""
 
     def __init__(
         self,
@@ -23,29 +26,31 @@ class Passes:
         saves: Saves,
         reads: Reads,
         errors: Errors,
+        findings: Findings,
         gradients: GradientWatch,
         locator: Locator,
         on_start: Callable[[Any], None],
         on_end: Callable[[], None],
     ) -> None:
-        self.count = 0
+        self._findings = findings
         self._guard, self._saves, self._reads, self._errors = guard, saves, reads, errors
         self._gradients, self._locator = gradients, locator
         self._on_start, self._on_end = on_start, on_end
         self._depth = 0  # a checkpoint runs a backward pass inside a backward pass
         self._previous: tuple[Site, int] | None = None
 
-    def run(self, engine: Callable[[], Any], outputs: Any, create_graph: bool) -> Any:
+    def run(self, engine: Callable[[], Any], call: BackwardCall) -> Any:
         __tracebackhide__ = True
-        followed = None
+        followed, outputs, create_graph = None, call.roots, call.create_graph
         try:
             with self._guard:
                 self._depth += 1
                 roots = list(map(node_of, outputs))
                 if self._depth == 1:
-                    self.count += 1
+                    self._findings.backward_passes += 1
                     self._reads.site = self._locator.locate("backward")
-                if create_graph or self._saves.runs_user_code:
+                self._saves.meet(tensors_in(outputs), autograd.next_sequence_number())
+                if create_graph:
                     self._saves.ledger(roots)
                 if self._saves.runs_user_code:
                     followed = self._gradients.follow(roots)
@@ -54,7 +59,7 @@ class Passes:
             gradients = engine()
         except RuntimeError as error:
             with self._guard:
-                self._errors.of_backward(error, list(map(node_of, outputs)), self._previous)
+                self._errors.of_backward(error, call, self._previous)
             raise
         finally:
             with self._guard:

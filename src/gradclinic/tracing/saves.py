@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import getweakrefcount
 
 from torch import Tensor, UntypedStorage
 
@@ -19,6 +20,7 @@ from .._torch.tensors import storage_of, version_of
 from ..records import Conflict, Keeping, Save, Site, unseen
 from .guard import Guard
 from .ledger import Ledger, Slot
+from .targets import SAVES_NO_VALUES
 
 NOTES_AFTER_BACKWARD, NOTES_AT_MOST = 1_000, 100_000  # calls
 Call = tuple[int, int, Site]  # the range of sequence numbers that a call's nodes got
@@ -30,13 +32,13 @@ class NodeRecord:
 
     __slots__ = ("conflicts", "on_run", "site", "slots")
 
-    def __init__(self, site: Site, on_run: Callable[["NodeRecord"], None]) -> None:
+    def __init__(self, site: Site, on_run: Callable[["NodeRecord", Any], None]) -> None:
         self.site, self.on_run = site, on_run
         self.slots: list[Slot] = []
         self.conflicts: tuple[Conflict, ...] = ()
 
     def __call__(self, gradients: Any) -> None:
-        self.on_run(self)
+        self.on_run(self, gradients)
         if not autograd.keeps_graph():  # torch frees these now, unless it is about to raise
             self.slots = [slot for slot in self.slots if slot.counter and slot.counter.moved()]
 
@@ -48,7 +50,7 @@ class Saves:
         self,
         guard: Guard,
         on_save: Callable[[Slot, Tensor], None],
-        on_run: Callable[[NodeRecord], None],
+        on_run: Callable[[NodeRecord, Any], None],
     ) -> None:
         self.runs_user_code = False  # some backward is written in Python, by the user
         self._guard, self._on_save, self._on_run = guard, on_save, on_run
@@ -58,6 +60,7 @@ class Saves:
         self._unscanned: list[weakref.ref[Tensor]] = []  # the outputs of noted calls
         self._scanned: list[weakref.ref[Tensor]] = []
         self._saved_storages: set[int] = set()  # by the nodes that were scanned
+        self._needed_storages: set[int] = set()  # of those, the ones whose values backward uses
 
     def begin(self) -> None:
         self._thread = threading.get_ident()
@@ -72,8 +75,9 @@ class Saves:
 
     def note(self, call: Call, outputs: list[Tensor], urgent: bool) -> None:
         """The hot path, and the only one that may run outside the guard: it just appends."""
-        if threading.get_ident() != self._thread or call[2].op.endswith(".apply"):
-            with self._guard:  # sequence numbers are per thread, and a ctx is not scanned
+        nested = self._calls and self._calls[-1][0] > call[0]  # a Function that made nodes inside
+        if nested or threading.get_ident() != self._thread:  # each thread numbers its own nodes
+            with self._guard:
                 self._catch_up(map(node_of, outputs), call)
             return
         self._calls.append(call)
@@ -82,6 +86,24 @@ class Saves:
             with self._guard:
                 self._catch_up()
                 self.forget_old_notes(NOTES_AT_MOST)
+
+    def meet(self, inputs: list[Tensor], start: int) -> None:
+        """Keep the nodes of a thread that is not traced from taking the lines of this one's.
+
+        Such a node has a number that a note or a later call owns, and yet its tensor is no output
+        of ours, which we would hold weakly.
+        """
+        for tensor in inputs:
+            if getweakrefcount(tensor) or tensor.is_leaf or tensor._base is not None:
+                continue
+            node = node_of(tensor)
+            if node is None or self._key in node.metadata or threading.get_ident() != self._thread:
+                continue
+            number = autograd.sequence_number(node)
+            if number >= start or _maker(number, self._calls, None):
+                with self._guard:
+                    self._catch_up()
+                    self._enter([node], [], None, True)
 
     def note_data_alias(self, alias: Tensor) -> None:
         self._ledger.note_data_alias(alias)
@@ -92,8 +114,11 @@ class Saves:
             self._catch_up()
             del self._calls[: -limit // 2]
 
-    def ledger_for(self, storages: list[UntypedStorage | None]) -> Ledger:
-        """The ledger, right about these storages. A quick scan shows whether it must catch up."""
+    def ledger_for(self, storages: list[UntypedStorage | None], counted: bool = True) -> Ledger:
+        """The ledger, right about a write to these storages, which moves a counter if `counted`.
+
+        A quick scan shows whether it must catch up.
+        """
         outputs, self._unscanned = self._unscanned, []
         todo, mark = [node_of(output()) for output in outputs], (self._key, "scanned")
         self._scanned += outputs
@@ -105,10 +130,13 @@ class Saves:
             if mark not in notes and self._key not in notes:
                 notes[mark] = True
                 todo += autograd.inputs_of(node)
-                for _, tensor in autograd.saved_tensors(node):
+                for name, tensor in autograd.saved_tensors(node):
                     if tensor is not None:
-                        self._saved_storages.add(id(storage_of(tensor)))
-        if not self._saved_storages.isdisjoint(map(id, storages)):
+                        self._saved_storages.add(storage := id(storage_of(tensor)))
+                        if not autograd.saved_but_unused(node, name):
+                            self._needed_storages.add(storage)
+        saved = self._saved_storages if counted else self._needed_storages
+        if not saved.isdisjoint(map(id, storages)):
             self._catch_up()
         return self._ledger
 
@@ -135,6 +163,7 @@ class Saves:
         """With `verify`, autograd is asked at which version each tensor was saved."""
         outputs, self._scanned, self._unscanned = self._scanned + self._unscanned, [], []
         self._saved_storages.clear()
+        self._needed_storages.clear()
         noted = [node_of(output()) for output in outputs]
         if call is None or threading.get_ident() == self._thread:
             return self._enter([*noted, *roots], self._calls, call, verify)
@@ -151,10 +180,7 @@ class Saves:
             if node is None or autograd.is_leaf_node(node) or self._key in node.metadata:
                 continue
             number = autograd.sequence_number(node)
-            index = bisect.bisect_right(calls, number, key=lambda noted: noted[0])
-            candidates = [*calls[max(index - 1, 0) : index], *([call] if call else [])]
-            makers = (each for each in candidates if each[0] <= number < each[1])
-            _, end, site = next(makers, None) or (0, 0, unseen(node.name()))
+            _, end, site = _maker(number, calls, call) or (0, 0, unseen(node.name()))
             record = node.metadata[self._key] = NodeRecord(site, self._on_run)
             fresh.append((number, node, record, number < end - 1))
             roots += autograd.inputs_of(node)
@@ -176,6 +202,8 @@ class Saves:
         """Any argument may be saved, as it was or as it is now. Only an error will tell."""
         slots = []
         for position, (tensor, before) in enumerate(inputs):
+            if site.op in SAVES_NO_VALUES and (not position or tensor.is_floating_point()):
+                continue
             for version in {version_of(tensor), before} if position else {version_of(tensor)}:
                 name = "input" if position else "result"
                 save = Save(site, name, Keeping.POSSIBLE, tensor.shape, version)
@@ -196,9 +224,19 @@ class Saves:
                 save = Save(site, name, keeping, tensor.shape, version, inner)
                 slots.append(self.track(tensor, save))
         if function := autograd.custom_function(node):
-            own = function.__module__.startswith("torch.") and "Hook" not in function.__name__
-            self.runs_user_code |= not own
+            own = is_torchs_own(function)
             for name, tensor in () if own else autograd.context_tensors(node):
                 save = Save(site, name, Keeping.CONTEXT, tensor.shape, version_of(tensor))
                 slots.append(self.track(tensor, save))
         return slots
+
+
+def is_torchs_own(function: type) -> bool:
+    """Its backward runs no code of the user's. That of a module's backward hook does."""
+    return function.__module__.startswith("torch.") and "Hook" not in function.__name__
+
+
+def _maker(number: int, calls: list[Call], call: Call | None) -> Call | None:
+    index = bisect.bisect_right(calls, number, key=lambda noted: noted[0])
+    candidates = [*calls[max(index - 1, 0) : index], *([call] if call else [])]
+    return next((each for each in candidates if each[0] <= number < each[1]), None)

@@ -25,6 +25,7 @@ class Locator:
 
     def __init__(self) -> None:
         self.models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.met_compiled_code = False
         self._paths: dict[int, tuple[weakref.ref[nn.Module], int, str]] = {}
 
     def locate(self, op: str, frame: FrameType | None = None) -> Site:
@@ -40,6 +41,7 @@ class Locator:
                 if origin != GENERATED:
                     nearest = nearest or place
                 elif entry := _entry_to_compiled_code(frame):  # the lines in between are not real
+                    self.met_compiled_code = True
                     return self.locate(COMPILED, entry)
                 if origin == USER:
                     users = place

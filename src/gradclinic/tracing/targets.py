@@ -9,26 +9,32 @@ from typing import Any
 
 from torch import Tensor
 
+from .._torch import collectives
 from .._torch.tensors import tensors_in
-from ..records import BUFFER_SYNC, Route
+from ..records import Route
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITING_DUNDERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _NORMS = {"batch_norm", "instance_norm", "native_batch_norm"}
-_COLLECTIVES = {"all_reduce", "broadcast", "reduce", "recv", "irecv", BUFFER_SYNC}
+# Their nodes save no operand, though an assignment saves its index.
+SAVES_NO_VALUES = frozenset(
+    ("add_", "sub_", "neg_", "copy_", "fill_", "zero_", "__iadd__", "__isub__", "__setitem__")
+)
 
 
 @functools.cache
 def _named_like_a_write(name: str) -> bool:
     if name.endswith("__"):
         return name in _WRITING_DUNDERS
-    return name.endswith("_") or name in _NORMS or name in _COLLECTIVES
+    return name.endswith("_") or name in _NORMS
 
 
 def may_write(name: str, func: Any, kwargs: dict[str, Any] | None) -> bool:
     """A quick test. Operators called through `torch.ops` need not follow torch's conventions."""
     if _named_like_a_write(name) or type(func).__module__ == "torch._ops":
         return True
+    if name in collectives.WRITES:
+        return collectives.is_collective(name, func) or bool(kwargs and "out" in kwargs)
     if not kwargs:
         return False
     return bool(kwargs.get("inplace") or kwargs.get("max_norm")) or kwargs.get("out") is not None
@@ -37,8 +43,8 @@ def may_write(name: str, func: Any, kwargs: dict[str, Any] | None) -> bool:
 def targets_of(
     name: str, func: Any, args: Any, kwargs: dict[str, Any]
 ) -> tuple[list[Tensor], Route]:
-    if name == BUFFER_SYNC:
-        return list(args[1]), Route.CALL
+    if collectives.is_collective(name, func):
+        return tensors_in([collectives.written_argument(name, func, args, kwargs)]), Route.CALL
     if name in _NORMS:
         return _running_statistics(func, args, kwargs), Route.CALL
     if schema := getattr(getattr(func, "default", func), "_schema", None):  # from torch.ops
@@ -50,7 +56,7 @@ def targets_of(
     if kwargs.get("inplace"):
         return tensors_in(args[:1]), Route.FLAG
     if kwargs.get("max_norm") is not None:  # F.embedding renormalises its weight
-        return tensors_in(args[1:2]), Route.CALL
+        return tensors_in(args[1:2]), Route.MAX_NORM
     if _named_like_a_write(name):
         return tensors_in(args[:1] or kwargs.values())[: None if args else 1], Route.CALL
     return [], Route.CALL

@@ -1,6 +1,5 @@
 """The object that `trace()` returns. It wires the tracer's parts, and hands out plain records."""
 
-import contextlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -9,9 +8,10 @@ from typing import Any, Self
 from torch import Tensor
 
 from .._torch import autograd
-from .._torch.patching import installed
+from ..explain import report
 from ..places import USER, ipython_shell, origins, stack
-from ..records import Conflict, Graph, Keeping, Log
+from ..records import FOREIGN_WRITE, Conflict, Graph, Keeping, Log
+from .blocks import Block, Exit
 from .errors import Errors
 from .findings import LOG_LIMIT, Findings
 from .guard import Guard
@@ -20,6 +20,7 @@ from .mode import TracingMode
 from .names import Namer
 from .passes import Passes
 from .reads import Reads
+from .rewrites import Rewrites
 from .saves import Saves
 from .sites import Locator
 from .snapshot import snapshot
@@ -43,24 +44,34 @@ class Trace:
         """`on_silent` is told each silent conflict's report, in place of a warning."""
         autograd.require_supported_torch()
         self._on_silent = on_silent or (lambda report: _warn(f"\n{report}\n"))
-        self._blocks: list[contextlib.ExitStack] = []
-        self._guard, self._locator, self._findings = Guard(), Locator(), Findings(log_limit)
-        guard, locator, findings = self._guard, self._locator, self._findings
-        reads = self._reads = Reads(guard, findings)
-        saves = self._saves = Saves(guard, self._saved, reads.node_starts)
-        writes = Writes(saves, findings, Namer(locator), strict, self._changed)
-        errors = self._errors = Errors(guard, saves, reads, findings, locator)
-        foreign = self._foreign = ForeignWatch(guard, writes.foreign_write)
-        hooks, self._gradients = (
-            HookWatch(guard, saves, reads, locator),
-            GradientWatch(guard, saves),
-        )
-        passes = self._passes = Passes(
-            guard, saves, reads, errors, self._gradients, locator, on_backward, self._announce
+        self._blocks: list[Block] = []
+        self._compiled_before, self._compiled = 0, False
+        guard, locator, rewrites = Guard(), Locator(), Rewrites()
+        findings = Findings(log_limit, rewrites.offer)
+        reads = Reads(guard, findings, lambda: foreign.missed())
+        saves = Saves(guard, self._saved, reads.node_starts)
+        writes = Writes(saves, findings, Namer(locator), rewrites, strict, self._changed)
+        errors = Errors(guard, saves, reads, findings, locator)
+        foreign, gradients = ForeignWatch(guard, writes.foreign_write), GradientWatch(saves)
+        hooks = HookWatch(guard, saves, reads, locator)
+        passes = Passes(
+            guard, saves, reads, errors, findings, gradients, locator, on_backward, self._announce
         )
         self._mode = TracingMode(
-            guard, locator, findings, saves, writes, reads, errors, passes, hooks, foreign
+            guard,
+            locator,
+            findings,
+            saves,
+            writes,
+            reads,
+            errors,
+            passes,
+            hooks,
+            foreign,
+            gradients,
         )
+        self._guard, self._locator, self._findings, self._errors = guard, locator, findings, errors
+        self._saves, self._reads, self._foreign, self._gradients = saves, reads, foreign, gradients
 
     @property
     def conflicts(self) -> list[Conflict]:
@@ -78,7 +89,22 @@ class Trace:
 
     @property
     def backward_passes(self) -> int:
-        return self._passes.count
+        return self._findings.backward_passes
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why this trace cannot vouch for the whole run."""
+        compiling = self._blocks and autograd.compiled_graphs() > self._compiled_before
+        compiled = self._compiled or compiling or self._locator.met_compiled_code
+        reasons = {
+            "the tracer met a fault of its own, and stopped recording": self.fault,
+            "code ran under `torch.compile`, where no write is seen": compiled,
+            "TorchScript ran, where no write is seen": self._mode.ran_torchscript,
+            "no backward pass ran, so nothing was checked": not (
+                self.backward_passes or self.fault
+            ),
+        }
+        return [reason for reason, holds in reasons.items() if holds]
 
     def has_spoiled_tensors(self) -> bool:
         with self._guard:
@@ -94,27 +120,35 @@ class Trace:
     def explain(self, error: BaseException | None) -> None:
         """Add a note to an error that no torch call was seen to raise."""
         if isinstance(error, RuntimeError):
-            self._errors.of_call(error, "", [])
+            self._errors.of_block(error)
             if self._errors.has_explained(error):
                 _print_notes_in_old_ipython(error)
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(repr, self.conflicts)) or "No conflict in this trace."
+        parts = [*map(repr, self.conflicts), *self._findings.refusals]
+        parts += [report.paragraph(report.incomplete(self.gaps))] * bool(self.gaps)
+        return "\n\n".join(parts) or "No conflict in this trace."
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as block:
-            if not self._blocks:
+        block = Block(self._mode)
+        block.close_at_the_latest(self, self._close)
+        try:
+            self._blocks.append(block)
+            if len(self._blocks) == 1:
+                self._compiled_before = autograd.compiled_graphs()
                 self._saves.begin()
                 self._reads.listening = True
-                block.enter_context(autograd.on_new_node(self._mode.on_new_node))
-                block.callback(self._pause)
+                block.contexts.enter_context(autograd.on_new_node(self._mode.on_new_node))
                 self._foreign.resume()
-            block.enter_context(installed(self._mode))
-            self._blocks.append(block.pop_all())
+            block.installation.open()
+        except BaseException:
+            self._close(block)
+            raise
         return self
 
+    @Exit
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._blocks.pop().close()
+        self._close(self._blocks[-1])
         self.explain(error)
         self._announce()
         if self.fault:
@@ -123,22 +157,31 @@ class Trace:
                 f"ran unchanged, but the trace is incomplete.\n{self.fault}"
             )
 
-    def _pause(self) -> None:
-        self._reads.listening = False
-        with self._guard:
-            self._saves.end()
-        self._foreign.pause()
+    def _close(self, block: Block) -> None:
+        """If this is interrupted, it is called again."""
+        self._guard.recover()
+        block.close()
+        if self._blocks == [block]:
+            self._reads.listening = False
+            self._compiled |= autograd.compiled_graphs() > self._compiled_before
+            with self._guard:
+                self._saves.end()
+            self._foreign.pause()
+        if block in self._blocks:
+            self._blocks.remove(block)
+        if block.backstop:
+            block.backstop.detach()
 
     def _saved(self, slot: Slot, tensor: Tensor) -> None:
         if slot.save.keeping not in (Keeping.POSSIBLE, Keeping.GRADIENT):
             self._findings.saved(slot, tensor)
             if slot.region and any_reachable_from_outside([tensor]):
-                self._foreign.watch(slot.region)
+                self._foreign.watch(slot.region, FOREIGN_WRITE, slot.save.site)
 
     def _changed(self, regions: list[Region]) -> list[Slot]:
         waiting = list(self._gradients.waiting_on(regions))
         for slot in waiting:
-            self._reads.wrong_read(slot)
+            self._reads.gradient_overwritten(slot)
         return waiting
 
     def _announce(self) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._torch.tensors import quiet
 from ...devices.step import Step, watching
 from ...explain.labels import error_text, percent
+from ...explain.report import incomplete
 from ...records import Conflict, Event, Graph
 from ..gradients import TOLERANCE, Gradients, copied, differences, overall
 from ..outcome import Observer, repeatable
@@ -116,7 +117,7 @@ def _judge(
             "To be compared with `reference`, the function must call backward itself and return "
             "the model or its gradients."
         )
-    if not observer.trace.backward_passes:
+    if not (observer.trace.backward_passes or observer.trace.fault):
         outcome.verdict, outcome.headline = UNCHECKED, "Not checked: no backward pass ran"
     elif right is not None:
         found = differences(got, right)
@@ -147,7 +148,11 @@ def _judge(
             WRONG,
             "Silently wrong: no error, but backward used values that had changed",
         )
-    elif observer.trace.fault:
-        outcome.verdict, outcome.headline = UNCHECKED, "Not checked: the tracer stopped early"
-    else:
+    elif not observer.trace.gaps:
         outcome.verdict, outcome.headline = PASS, "Passes: no error and no conflict"
+    else:
+        outcome.verdict, outcome.headline = UNCHECKED, "Not checked"
+    if observer.trace.fault and outcome.verdict == PASS:
+        outcome.verdict, outcome.headline = UNCHECKED, "Not checked"
+    if observer.trace.gaps and (observer.trace.backward_passes or observer.trace.fault):
+        outcome.headline += f". {incomplete(observer.trace.gaps)}"

@@ -1,36 +1,40 @@
 """Writes that never enter torch, such as NumPy's.
 
-Saved memory that something else can reach is checksummed when saved and again when read. To name
-the line as well, the most recently saved of it is sampled after each line of the user's code.
+Saved memory that something else can reach is copied when saved, and compared when read. To name the
+line as well, the most recently saved of it is sampled after each line of the user's code, for as
+long as the saving line's budget lasts.
 """
 
-import ctypes
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..._torch import raw_memory
+from ..._torch.raw_memory import WINDOW
 from ..._torch.tensors import base_of, storage_of
 from ...places import USER, origins, stack
-from ...records import Site, unseen
+from ...records import Site, Write, unseen
 from .. import lines
 from ..guard import Guard
 from ..ledger import Region
 
 LARGE_WEIGHT = 2**20  # bytes
 WATCHED = 32  # regions
-WINDOWS, WINDOW = 8, 4096  # a larger region is sampled in this many windows of this many bytes
+WINDOWS = 8  # a larger region is sampled in this many windows
+LINES, LINES_ONCE_MISSED = 1_000, 200_000  # each saving line's budget
 
 
 def any_reachable_from_outside(tensors: list[Tensor]) -> bool:
     """Torch marks a storage as not resizable once it is shared with NumPy or a buffer.
 
     It does so too for a DataLoader worker's batches and for weights loaded from a mapped file.
-    Those are left out, since checksumming them would double the time of a step.
+    Those are left out, since copying them would double the time of a step.
     """
     for tensor in tensors:
         try:
@@ -44,18 +48,20 @@ def any_reachable_from_outside(tensors: list[Tensor]) -> bool:
     return False
 
 
-class _Sample:
-    def __init__(self, region: Region, address: int) -> None:
-        start, end = region.layout.span()
-        self.region, self.address = weakref.ref(region), address
-        self.windows = [(address + start, end - start)]
-        if end - start > WINDOWS * WINDOW:
-            step = (end - start - WINDOW) // (WINDOWS - 1)
-            self.windows = [(address + start + n * step, WINDOW) for n in range(WINDOWS)]
-        self.last = self.read()
+def holds_an_array(index: Any) -> bool:
+    """Torch turns an array in an index into a tensor on the same memory, and saves that."""
+    parts = index if type(index) is tuple else (index,)
+    return any(hasattr(part, "__array_interface__") for part in parts)
 
-    def read(self) -> list[bytes]:
-        return [ctypes.string_at(*window) for window in self.windows]
+
+class _Sample:
+    def __init__(self, region: Region, address: int, saver: Site) -> None:
+        start, end = region.span
+        self.region, self.address, self.saver = weakref.ref(region), address, saver[:2]
+        size, count = min(end - start, WINDOW), min(-(-(end - start) // WINDOW), WINDOWS)
+        step = -(-(end - start - size) // max(count - 1, 1))
+        self.windows = [(address + min(start + n * step, end - size), size) for n in range(count)]
+        self.last = raw_memory.read(self.windows)
 
 
 class _Position(threading.local):
@@ -68,23 +74,37 @@ class ForeignWatch:
     def __init__(self, guard: Guard, on_change: Callable[[Region, Site], None]) -> None:
         self._guard, self._on_change = guard, on_change
         self._samples: deque[_Sample] = deque(maxlen=WATCHED)
-        self._running = _Position()
+        self._running, self._paused = _Position(), True
+        self._budgets: dict[Any, int] = {}
+        self._missed: set[Any] = set()
 
-    def watch(self, region: Region) -> None:
+    def watch(self, region: Region, writer: Write, saver: Site | None) -> None:
+        """`writer` is blamed if no line is. Without a `saver`, no line is looked for."""
         storage = region.storage()
-        if region.exposed or storage is None or storage.device.type != "cpu":
+        if region.exposed or storage is None:
             return
-        region.exposed = True
+        region.exposed = writer
         region.remember()
-        self._samples.append(_Sample(region, storage.data_ptr()))
-        if self._on_line not in lines.listeners():
-            self._move_to(next(stack()))
-            lines.listen(self._on_line)
+        if saver is None or storage.device.type != "cpu":
+            return
+        if self._budgets.setdefault(saver[:2], LINES) > 0:
+            self._samples.append(_Sample(region, storage.data_ptr(), saver))
+            if self._on_line not in lines.listeners():
+                self._move_to(next(stack()))
+                lines.listen(self._on_line)
+
+    def missed(self) -> None:
+        """A write was found without its line, so it is worth looking for longer."""
+        for saver in self._budgets.keys() - self._missed:
+            self._budgets[saver] = LINES_ONCE_MISSED
+            self._missed.add(saver)
 
     def pause(self) -> None:
+        self._paused = True
         lines.forget(self._on_line)
 
     def resume(self) -> None:
+        self._paused = False
         if self._samples:
             self._running.site = None  # what changed meanwhile was not seen
             lines.listen(self._on_line)
@@ -97,17 +117,25 @@ class ForeignWatch:
     def _on_line(self, frame: FrameType, event: str) -> None:
         ran = self._running.site
         self._move_to(frame.f_back if event == "return" else frame)
+        with self._guard:
+            if not self._paused:
+                self._compare(Site(*ran, "write") if ran else unseen())
+        if self._paused or self._guard.fault or not self._samples:
+            lines.forget(self._on_line)
+
+    def _compare(self, site: Site) -> None:
+        for saver in {sample.saver for sample in self._samples}:
+            self._budgets[saver] -= 1
+        self._samples = deque(filter(self._is_worth_reading, self._samples), WATCHED)
+        now = iter(raw_memory.read([each for sample in self._samples for each in sample.windows]))
         for sample in tuple(self._samples):
-            region = sample.region()
-            storage = region.storage() if region else None  # held while we read its memory
-            moved = storage is None or storage.data_ptr() != sample.address
-            if region is None or region.changed_by or moved:
-                if sample in self._samples:
-                    self._samples.remove(sample)
-            elif (now := sample.read()) != sample.last:
-                sample.last = now
-                with self._guard:
-                    if region.differs():
-                        self._on_change(region, Site(*ran, "write") if ran else unseen())
-        if not self._samples:
-            self.pause()
+            before, sample.last = sample.last, [next(now) for _ in sample.windows]
+            region = sample.region() if before != sample.last else None
+            if region and region.differs():
+                self._on_change(region, site)
+
+    def _is_worth_reading(self, sample: _Sample) -> bool:
+        region = sample.region()
+        storage = region.storage() if region and not region.changed_by else None
+        in_place = storage is not None and storage.data_ptr() == sample.address
+        return in_place and self._budgets[sample.saver] > 0

@@ -5,63 +5,80 @@ another node still waits for it.
 """
 
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ..._torch import autograd
 from ..._torch.autograd import Node
+from ..._torch.tensors import storage_of
 from ...records import Keeping, Save, unseen
-from ..guard import Guard
 from ..ledger import Region, Slot
 from ..saves import Saves
 
+Sent = tuple[weakref.ref[Tensor], Node]  # a gradient, and who handed it on
+
 
 class Followed(NamedTuple):
-    """One backward pass."""
+    """One backward pass. A gradient gets a slot only when something is about to write it."""
 
-    waiting: dict[Node, dict[int, Slot | None]]  # for each node, by the position of its input
+    waiting: dict[Node, dict[int, Sent | Slot | None]]  # by node, and the position of its input
     handles: list[Any]
 
 
 class GradientWatch:
     """Owns the gradients that wait for a node, in each pass that is running."""
 
-    def __init__(self, guard: Guard, saves: Saves) -> None:
-        self._guard, self._saves = guard, saves
-        self._passes: list[Followed] = []
+    def __init__(self, saves: Saves) -> None:
+        self.passes: list[Followed] = []
+        self._saves = saves
 
     def follow(self, roots: list[Node]) -> Followed:
         followed = Followed({}, [])
-        self._passes.append(followed)
+        self.passes.append(followed)
         for node in autograd.walk(roots):
-            ran = functools.partial(self._ran, followed.waiting, node)
+            ran = functools.partial(_ran, followed.waiting, node)
             followed.handles.append(node.register_hook(ran))
         return followed
 
     def close(self, followed: Followed) -> None:
-        self._passes = [each for each in self._passes if each is not followed]
+        self.passes = [each for each in self.passes if each is not followed]
         for handle in followed.handles:
             handle.remove()
         followed.waiting.clear()
 
-    def waiting_on(self, changed: list[Region]) -> Iterator[Slot]:
-        writer = autograd.running_node()
-        for node, slots in (pair for each in self._passes for pair in each.waiting.items()):
-            for slot in slots.values() if node is not writer else ():
-                if slot and slot.region in changed and autograd.will_run(node):
-                    yield slot
+    def before_write(self, targets: list[Tensor]) -> None:
+        storages = set(map(storage_of, targets)) - {None}
+        for inputs in self._waiting_for_others():
+            for position, sent in list(inputs.items()):
+                gradient = sent[0]() if isinstance(sent, tuple) else None
+                if gradient is not None and storage_of(gradient) in storages:
+                    inputs[position] = self._slot(gradient, sent[1])
 
-    def _ran(self, waiting: Any, node: Node, produced: Any, consumed: Any) -> None:
-        with self._guard:
-            waiting.pop(node, None)
-            record = self._saves.record_of(node)
-            site = record.site if record else unseen(node.name())
-            for gradient, (target, position) in zip(produced, node.next_functions):
-                if gradient is None or target is None:
-                    continue
-                slots = waiting.setdefault(target, {})
-                if position in slots:  # the engine sums the two, and needs neither again
-                    slots[position] = None
-                else:
-                    save = Save(site, "gradient", Keeping.GRADIENT, gradient.shape, None)
-                    slots[position] = self._saves.track(gradient, save)
+    def waiting_on(self, changed: list[Region]) -> Iterator[Slot]:
+        for inputs in self._waiting_for_others():
+            yield from (s for s in inputs.values() if isinstance(s, Slot) and s.region in changed)
+
+    def _waiting_for_others(self) -> list[dict[int, Any]]:
+        writer = autograd.running_node()
+        pairs = [pair for each in self.passes for pair in list(each.waiting.items())]
+        return [inputs for node, inputs in pairs if node is not writer and autograd.will_run(node)]
+
+    def _slot(self, gradient: Tensor, sender: Node) -> Slot:
+        self._saves.ledger([sender])
+        record = self._saves.record_of(sender)
+        site = record.site if record else unseen(sender.name())
+        save = Save(site, "gradient", Keeping.GRADIENT, gradient.shape, None)
+        return self._saves.track(gradient, save)
+
+
+def _ran(waiting: Any, node: Node, produced: Any, consumed: Any) -> None:
+    """It runs for every node, so it takes no lock: each step is one change to a dict."""
+    waiting.pop(node, None)
+    for gradient, (target, position) in zip(produced, node.next_functions):
+        if gradient is not None and target is not None:
+            inputs = waiting.setdefault(target, {})
+            # The engine adds a second gradient to the first, and needs neither again.
+            inputs[position] = None if position in inputs else (weakref.ref(gradient), node)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.tensors import checksum, layout_of, serial_of, storage_of, tensors_in, version_of
+from ..._torch.tensors import layout_of, same_bits, serial_of, storage_of, tensors_in, version_of
 from ...places import stack
 from ...records import Keeping, Save, Site
+from .. import values
 from ..guard import Guard
 from ..ledger import Slot
 from ..reads import Reads
@@ -138,15 +139,14 @@ class HookWatch:
             for each in checkpoint.slots.values():
                 self._reads.read_unchecked(each)
         region = slot.region if slot else None
-        if slot is None or region is None or region.checksum is None:
+        if slot is None or region is None or region.old is None:
             return
         # A hook may keep a lossy copy. That differs from the saved values too, but no write is to
         # blame unless what comes back is what the write left behind.
-        now, written = checksum(tensor), region.value()
-        if now != region.checksum and (region.changed_by or region.exposed):
-            blamed = checkpoint is not None or written is None or now == checksum(written)
-            if blamed:
-                self._reads.wrong_read(slot)
+        now, written = tensor.detach(), region.value()
+        changed = (region.changed_by or region.exposed) and values.differs(region.old, now)
+        if changed and (checkpoint is not None or written is None or same_bits(now, written)):
+            self._reads.wrong_read(slot)
 
 
 def _unwrapped(pack: Any) -> Any:

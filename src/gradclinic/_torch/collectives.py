@@ -1,0 +1,54 @@
+"""The calls of `torch.distributed` that write tensors."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import handle_torch_function
+
+BUFFER_SYNC = "_broadcast_coalesced"  # the call with which DDP copies rank 0's buffers
+_FIRST = """all_reduce all_reduce_coalesced broadcast reduce recv irecv scatter all_gather
+    all_gather_coalesced all_gather_into_tensor all_gather_single reduce_scatter
+    reduce_scatter_tensor reduce_scatter_single all_to_all all_to_all_single"""
+WRITES = dict.fromkeys(_FIRST.split(), 0) | {"gather": 1, BUFFER_SYNC: 1}  # which argument
+
+
+def is_collective(name: str, func: Any) -> bool:
+    """`torch.gather` and `torch.scatter` have the same names as two of them."""
+    return name in WRITES and "distributed" in (getattr(func, "__module__", None) or "")
+
+
+def written_argument(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) > WRITES[name]:
+        return args[WRITES[name]]
+    return kwargs.get(list(inspect.signature(func).parameters)[WRITES[name]])
+
+
+@functools.cache
+def _telling_no_mode() -> list[str]:
+    """`irecv` is left alone, since `P2POp` knows it by identity."""
+    names = []
+    for name in WRITES.keys() - {"irecv"}:
+        if function := getattr(torch.distributed, name, None):
+            code = getattr(inspect.unwrap(function), "__code__", None)
+            if code is None or not any("torch_function" in word for word in code.co_names):
+                names.append(name)
+    return names
+
+
+def patches(is_watched: Callable[[], bool]) -> list[tuple[Any, str, Any]]:
+    """So that the modes hear of those which torch keeps from them."""
+
+    def telling(function: Any) -> Any:
+        @functools.wraps(function)
+        def tell(*args: Any, **kwargs: Any) -> Any:
+            if is_watched():
+                return handle_torch_function(function, (), *args, **kwargs)
+            return function(*args, **kwargs)
+
+        return tell
+
+    owner = torch.distributed
+    return [(owner, name, telling(getattr(owner, name))) for name in _telling_no_mode()]

@@ -1,0 +1,105 @@
+"""Decides whether `y = y + x` may be offered for `y += x`.
+
+The first changes one name, and the second every name for that memory. So they are the same program
+only if nothing else can reach the tensor. That takes a search of the heap, which is why each line
+is looked at only a few times.
+"""
+
+import ast
+import gc
+import linecache
+import re
+from types import CellType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch.tensors import storage_of, tensors_in
+from ..places import is_ours, stack
+from ..records import Site
+
+LOOKS = 3  # at each line; in a loop, the other name may appear only on the second turn
+_OPERATORS = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "div"}
+
+
+class Rewrites:
+    """Owns the verdict on each line. One doubt settles it."""
+
+    def __init__(self) -> None:
+        self._lines: dict[Any, tuple[str | None, int]] = {}
+
+    def offer(self, site: Site) -> str | None:
+        return self._lines.get(site[:3], (None, 0))[0]
+
+    def consider(self, tensor: Tensor, site: Site, inputs: list[Tensor]) -> None:
+        """`tensor` has just been written at `site`, by a call that is still on the stack."""
+        offer, looks = self._lines.get(site[:3], ("", 0))
+        if offer is not None and looks < LOOKS:
+            self._lines[site[:3]] = _rewrite(tensor, site, inputs), looks + 1
+
+
+def _rewrite(tensor: Tensor, site: Site, inputs: list[Tensor]) -> str | None:
+    match _parsed(site.source):
+        case [ast.AugAssign(target=ast.Name(id=name) as target, op=operator, value=value)]:
+            stem = _OPERATORS.get(type(operator).__name__)
+        case _:
+            return None
+    frame = next(each for each in stack() if each.f_code.co_filename == site.file)
+    writes_more = any(getattr(node, "attr", "").endswith("_") for node in ast.walk(value))
+    same_program = (
+        stem is not None
+        and stem in site.op
+        and not (site.caller or writes_more)
+        and frame.f_locals.get(name) is tensor
+        and torch.is_grad_enabled()
+        and all(torch.result_type(tensor, each) == tensor.dtype for each in inputs)
+        and not _is_the_callers(name, frame)
+        and _has_one_name(tensor, name, frame)
+    )
+    return f"{name} = {ast.unparse(ast.BinOp(target, operator, value))}" if same_program else None
+
+
+def _parsed(source: str) -> list[ast.stmt]:
+    try:
+        return ast.parse(source).body
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _is_the_callers(name: str, frame: FrameType) -> bool:
+    """An argument or an outer variable. On another call, it may well have other names."""
+    code = frame.f_code
+    above = linecache.getlines(code.co_filename)[code.co_firstlineno : frame.f_lineno - 1]
+    rebound = any(re.match(rf"\s*{name}\s*=[^=]", line) for line in above)
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return name in code.co_freevars or (name in arguments and not rebound)
+
+
+def _has_one_name(tensor: Tensor, name: str, frame: FrameType) -> bool:
+    storage = storage_of(tensor)
+    if storage is None or not storage.resizable() or tensor._base is not None:
+        return False
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    if any(each.is_leaf and each.grad is tensor for each in tensors):
+        return False
+    aliases = [each for each in tensors if storage_of(each) is storage]
+    known, cells = {id(tensors), id(aliases)}, 0
+    for each in stack():
+        variables = each.f_locals
+        known.add(id(variables))
+        if is_ours(each):
+            known.update(map(id, variables.values()))
+            shared = map(variables.get, each.f_code.co_cellvars)
+            cells += sum(id(value) in map(id, aliases) for value in shared)
+            continue
+        others = [v for key, v in variables.items() if each is not frame or key != name]
+        if any(storage_of(other) is storage for other in tensors_in(others)):
+            return False
+    holders = [
+        holder
+        for holder in gc.get_referrers(*aliases)
+        if id(holder) not in known and type(holder) is not tuple  # a call's arguments are one
+        if not type(holder).__module__.startswith("gradclinic.")
+    ]
+    return [type(holder) for holder in holders] == [CellType] * cells  # our own closures'
