@@ -6,6 +6,7 @@ import statistics
 import time
 import warnings
 
+import patterns
 import psutil
 import torch
 from torch import nn
@@ -86,6 +87,7 @@ def main():
         "the same, in-place ReLUs, no Adam": (training_step(mlp(True), (8, 32), adam=False), 30),
         "ResNet-18, 4 images of 64 px": (training_step(resnet18(), (4, 3, 64, 64), False), 2),
     }
+    workloads |= {name: (step, 5) for name, step in patterns.PATTERNS.items()}
     print("| Step | `trace()` | `detect_anomaly()` |\n|---|---|---|")
     for name, (step, repeats) in workloads.items():
         print("| {} | {:.2f} | {:.2f} |".format(name, *ratios(step, repeats)))

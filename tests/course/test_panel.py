@@ -237,3 +237,10 @@ def test_it_keeps_no_tensor_and_leaves_the_random_state():
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         switches(step, options)
+
+
+@pytest.mark.parametrize("reference", [None, lambda: step("safe")])
+def test_a_trace_that_stopped_on_its_own_fault_does_not_pass(monkeypatch, reference):
+    monkeypatch.setattr("gradclinic.tracing.ledger.Ledger.add", None)
+    panel = switches(step, {"write": ["safe"]}, reference=reference)
+    assert panel.verdicts == {("safe",): "not checked"} and "incomplete" in panel._repr_html_()

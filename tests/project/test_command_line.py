@@ -22,6 +22,7 @@ def run(folder, body, *arguments, options=()):
 def test_a_script_runs_as_python_would(tmp_path):
     (tmp_path / "neighbour.py").write_text("value = 7")
     body = "import neighbour\nprint(__name__, neighbour.value, sys.argv[1:])\n"
+    body += "y.sum().backward()\n"
     done = run(tmp_path, body, "--strict", "--", "-h")
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout == "__main__ 7 ['--strict', '--', '-h']\n"
@@ -40,6 +41,14 @@ def test_one_report_and_the_exit_status(tmp_path, body, status):
     done = run(tmp_path, body)
     assert done.returncode == status and done.stdout == ""
     assert done.stderr.count("written  train.py:3") == 1 and "script.py" not in done.stderr
+
+
+def test_an_incomplete_trace_says_so(tmp_path):
+    idle = run(tmp_path, "")
+    assert idle.returncode == 0 and "no backward pass ran" in idle.stderr
+    fault = "from gradclinic.tracing.sites import Locator\nLocator.locate = None\n"
+    broken = run(tmp_path, fault + "y.sum().backward()")
+    assert broken.returncode == 4 and "This trace is incomplete" in broken.stderr
 
 
 def test_strict(tmp_path):
@@ -97,7 +106,7 @@ def test_the_magic_shows_report_timeline_and_graph(shell, body):
 def test_the_magic_keeps_the_cells_names_and_value(shell):
     with capture_output() as captured:
         assert shell.run_cell("%%trace\nanswer = 41\nanswer + 1").result == 42
-    assert shell.user_ns["answer"] == 41 and "No backward" in captured.outputs[0].data["text/html"]
+    assert shell.user_ns["answer"] == 41 and "no backward" in captured.outputs[0].data["text/html"]
 
 
 def test_steps_leaves_the_cells_names_and_value(shell):

@@ -79,11 +79,12 @@ def test_nested_traces_both_see_it_and_add_one_note():
 def test_a_fault_of_its_own_costs_only_the_trace(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: 1 / 0)
     x = leaf()
-    with pytest.warns(RuntimeWarning, match="fault of its own"), gradclinic.trace():
+    with pytest.warns(RuntimeWarning, match="fault of its own"), gradclinic.trace() as trace:
         (x * x).sum().backward()
         with pytest.raises(RuntimeError, match=IN_PLACE):
             overwrite()
     assert torch.equal(x.grad, 2 * x)
+    assert "incomplete" in str(trace) and "No conflict" not in str(trace)
 
 
 def test_an_unreadable_torch_gets_one_clear_message(monkeypatch):
@@ -154,19 +155,30 @@ def test_a_debugger_keeps_its_hook_and_no_line_is_guessed():
     )
 
 
+def script(function):
+    return torch.jit.script(function)
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it is gone")
+
+
 def add_one(y):
     return y.add_(1)
 
 
 @pytest.mark.parametrize(
-    "hide", [torch.jit.script, lambda function: torch.compile(function, backend="aot_eager")]
+    "hide",
+    [
+        pytest.param(script, marks=needs_torchscript),
+        lambda function: torch.compile(function, backend="aot_eager"),
+    ],
 )
 def test_a_hidden_writer_is_never_guessed(hide):
     hidden, _ = attempt(lambda: hide(add_one))
     trace, _, error = traced(lambda: hidden(leaf().exp()).sum().backward())
     (conflict,) = trace.conflicts
     assert IN_PLACE in str(error) and "exp()" in conflict.saved.source
-    assert "eagerly" in str(conflict)
+    assert "eagerly" in str(conflict) and "incomplete" in str(trace)
     assert conflict.written.line in (None, conflict.saved.line)  # nothing, or the call itself
 
 

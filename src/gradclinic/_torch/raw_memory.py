@@ -2,10 +2,20 @@
 
 import ctypes
 import os
+import threading
+import weakref
 
 from torch import UntypedStorage
 
 WINDOW = 4096  # bytes: any pipe holds this many
+_thread = threading.local()
+
+
+class _Pipe:
+    def __init__(self) -> None:
+        self.process, (self.outlet, self.inlet) = os.getpid(), os.pipe()
+        for end in (self.outlet, self.inlet):
+            weakref.finalize(self, os.close, end).atexit = False
 
 
 def read(windows: list[tuple[int, int]]) -> list[bytes | None]:
@@ -16,12 +26,14 @@ def read(windows: list[tuple[int, int]]) -> list[bytes | None]:
     """
     if os.name == "nt":
         return [_through_ctypes(*window) for window in windows]
-    outlet, inlet = os.pipe()
+    pipe = getattr(_thread, "pipe", None)
+    if pipe is None or pipe.process != os.getpid():  # a forked child must not share its parent's
+        pipe = _thread.pipe = _Pipe()
     try:
-        return [_through_a_pipe(*window, inlet, outlet) for window in windows]
-    finally:
-        os.close(inlet)
-        os.close(outlet)
+        return [_through_a_pipe(*window, pipe.inlet, pipe.outlet) for window in windows]
+    except BaseException:
+        _thread.pipe = None  # an interrupt may have left bytes in it
+        raise
 
 
 def _through_a_pipe(address: int, length: int, inlet: int, outlet: int) -> bytes | None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import operator
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class Layout(NamedTuple):
 
     def span(self) -> tuple[int, int]:
         """The first byte and one past the last."""
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride))
+        last = sum(map(operator.mul, self.shape, self.stride)) - sum(self.stride)
         length = 0 if 0 in self.shape else last + 1
         return self.offset * self.dtype.itemsize, (self.offset + length) * self.dtype.itemsize
 
@@ -149,10 +150,23 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     """As `torch.equal`, but a NaN is equal to itself."""
     if first.dtype != second.dtype or first.device != second.device:
         return False
+    if torch.equal(first, second):
+        return True
     if first.is_complex():
         first, second = (torch.view_as_real(each.resolve_conj()) for each in (first, second))
     integers = _INTEGERS[first.itemsize]
     return torch.equal(first.resolve_neg().view(integers), second.resolve_neg().view(integers))
+
+
+def has_no_alias(storage: UntypedStorage) -> bool:
+    """Only one tensor is on this memory. The other owner is the Python object `storage`."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2)
+
+
+def is_unshared(tensor: Tensor) -> bool:
+    """Then no node has saved it: one would hold either the tensor, or another on its memory."""
+    storage = storage_of(tensor) if tensor._use_count() == 1 else None  # type: ignore[attr-defined]
+    return storage is not None and has_no_alias(storage)
 
 
 def note_emptied(storage: UntypedStorage) -> None:

@@ -75,6 +75,10 @@ def _clone(conflict: Conflict) -> str:
             "Pass a `clone()` of it to `checkpoint` as an argument, and use that argument inside. "
             "A new tensor under the old name is not enough: the function looks the name up again."
         )
+    if save.keeping is Keeping.CONTEXT:
+        return "Keep a `clone()` of it on `ctx`."
+    if role(save).startswith("running_"):  # a clone would take the layer's own updates with it
+        return "Make this write after backward, or before the first forward pass."
     call = f"`{operation(save.site)}`"
     place = "the `from` line" if save.site.caller else "the saved line"
     if role(save) == "output":
@@ -162,11 +166,12 @@ def _parameter(conflict: Conflict) -> str:
     if not write.optimizer and conflict.written.module is not None:
         return f"{what} {_clone(conflict)}"
     return (
-        f"{what} Which weights should this backward see? If the new ones, run the saved line "
-        "again after the update. If the old ones, update after this backward, and give this "
-        "backward `inputs=` with only the parameters that its loss should train. Otherwise it "
-        "adds to the gradients that the update uses, as a GAN's generator would to the "
-        "discriminator's."
+        f"{what} Is the saved line's result meant as a fixed value, such as an advantage or a "
+        "target? Then `detach()` it. If not, which weights should this backward see? For the new "
+        "ones, run the saved line again after the update. For the old ones, update after this "
+        "backward, and do not zero the update's gradients until then. With two optimizers, also "
+        "give this backward `inputs=` with its own optimizer's parameters, or it adds to the "
+        "other's gradients."
     )
 
 

@@ -34,7 +34,7 @@ def rows(sites: list[tuple[str, Site]]) -> list[Row]:
 
 
 def table(found: list[Row]) -> str:
-    cells = [(a, b, textwrap.shorten(c, 72, placeholder=" ..."), d) for a, b, c, d in found]
+    cells = [(a, b, c if len(c) <= 72 else f"{c[:68]} ...", d) for a, b, c, d in found]
     widths = [max(map(len, column)) for column in zip(*cells)]
     lines = ("  ".join(map(str.ljust, row, widths)) for row in cells)
     return "\n".join(f"  {line}".rstrip() for line in lines)

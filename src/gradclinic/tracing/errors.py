@@ -11,8 +11,8 @@ from .._torch.autograd import Node, Stale, node_of
 from .._torch.patching import BackwardCall
 from ..explain import refusals
 from ..explain.report import describe_all
-from ..places import HIDDEN, origins
-from ..records import UNSEEN_WRITE, Conflict, Keeping, Save, Site, unseen
+from ..places import LIBRARY, USER, origins
+from ..records import UNSEEN_WRITE, Conflict, Keeping, Route, Save, Site, unseen
 from .findings import Findings, Reading
 from .guard import Guard, StrictStop
 from .ledger import Slot
@@ -51,7 +51,9 @@ class Errors:
             if not self.has_explained(error) and refusals.knows(error):
                 frames = traceback.walk_tb(error.__traceback__)
                 sites = [Site(frame.f_code.co_filename, line, "") for frame, line in frames]
-                own = [site for site in sites if origins[str(site.file)] != HIDDEN] or [unseen()]
+                own = [site for site in sites if origins[str(site.file)] in (USER, LIBRARY)] or [
+                    unseen()
+                ]
                 self._refused(error, refusals.explain(error, [("refused", own[-1])]))
 
     def of_backward(
@@ -100,6 +102,9 @@ class Errors:
 
     def _stale(self, record: NodeRecord | None, slot: Slot, reading: Reading) -> Conflict:
         write, again = slot.bumped_by or UNSEEN_WRITE, reading.backward is None
+        waiting = slot.region and slot.region.exposed
+        if write is UNSEEN_WRITE and waiting and waiting.route is Route.CALL:
+            write = waiting  # a collective, which wrote after it had returned
         conflict = self._findings.add(slot, write, reading, again=again)
         if record is not None and not again:
             record.conflicts += (conflict,)

@@ -6,6 +6,7 @@ weight was saved once or a thousand times.
 """
 
 import contextlib
+import functools
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
@@ -60,10 +61,11 @@ class Swap:
 class Region:
     """Some elements of a storage, as they stood when some slots were saved."""
 
-    __slots__ = ("__weakref__", "changed_by", "exposed", "key", "old", "span", "storage", "swap")
+    __slots__ = ("__weakref__", "_span", "changed_by", "exposed", "key", "old", "storage", "swap")
 
     def __init__(self, storage: "weakref.ref[UntypedStorage]", key: Key) -> None:
-        self.storage, self.key, self.span = storage, key, key[0].span()
+        self.storage, self.key = storage, key
+        self._span: tuple[int, int] | None = None
         self.old: values.Old | None = None  # taken only when the values may change
         self.changed_by: Write | None = None
         self.exposed: Write | None = None  # who can write it without a torch call
@@ -72,6 +74,11 @@ class Region:
     @property
     def layout(self) -> Layout:
         return self.key[0]
+
+    @property
+    def span(self) -> tuple[int, int]:
+        self._span = self._span or self.layout.span()
+        return self._span
 
     def value(self) -> Tensor | None:
         if self.swap is not None:
@@ -162,9 +169,8 @@ class Memory:
         self._prune()
         return _alive(self.regions.values())
 
-    def regions_under(self, tensor: Tensor, index: Any) -> list[Region]:
+    def regions_under(self, tensor: Tensor, layout: Layout, index: Any) -> list[Region]:
         """The unchanged regions that a write to `tensor[index]` may touch."""
-        layout = layout_of(tensor)
         if len(self.regions) > CROWDED:
             if self._mask is None:
                 size = tensor.untyped_storage().nbytes() // tensor.itemsize
@@ -204,6 +210,11 @@ class AtStake(NamedTuple):
     regions: list[Region]
     overwritten: values.Overwritten | None = None  # else the regions remember for themselves
 
+    def may_have_changed(self) -> bool:
+        if (self.memory and self.memory.changed) or any(each.moved() for each in self.counters):
+            return True
+        return self.overwritten.changed() if self.overwritten else bool(self.regions)
+
     def spoiled(self) -> tuple[list[Counter], list[Region]]:
         """Call after the write."""
         counters = [each for each in self.counters if not each.bumped_by and each.moved()]
@@ -235,7 +246,7 @@ class Ledger:
         self._memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
         self._counters: weakref.WeakValueDictionary[Any, Counter] = weakref.WeakValueDictionary()
         self._without_storage: weakref.WeakSet[Counter] = weakref.WeakSet()
-        self._data_aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._data_aliases: dict[int, weakref.ref[Tensor]] = {}
         self._swaps: weakref.WeakValueDictionary[int, Swap] = weakref.WeakValueDictionary()
 
     def memory_of(self, storage: UntypedStorage | None) -> Memory | None:
@@ -283,7 +294,10 @@ class Ledger:
         return _alive(self.slots)
 
     def note_data_alias(self, alias: Tensor) -> None:
-        self._data_aliases[id(alias)] = alias
+        forget = functools.partial(
+            self._data_aliases.pop, id(alias)
+        )  # the reference is the default
+        self._data_aliases[id(alias)] = weakref.ref(alias, forget)
 
     def is_data_alias(self, tensor: Tensor) -> bool:
         return id(base_of(tensor)) in self._data_aliases
@@ -319,13 +333,15 @@ class Ledger:
         storage = memory.storage() if memory else None
         if memory is None or storage is None or part.is_meta or was_emptied(storage):
             return AtStake(memory, counters, [])
-        regions = memory.regions_under(part, index)
+        layout = layout_of(part)
+        regions = memory.regions_under(part, layout, index)
         for region in regions:
             region.notice_foreign_write()
-        window = layout_of(part).view(storage) if regions else None
+        plain = not (part.is_conj() or part.is_neg())
+        window = None if not regions else part.detach() if plain else layout.view(storage)
         if window is not None and (index is not ... or window.nbytes <= values.COPIED):
             with contextlib.suppress(IndexError, RuntimeError, TypeError, ValueError):
-                overwritten = values.Overwritten(storage, layout_of(part), window, index)
+                overwritten = values.Overwritten(storage, layout, window, index)
                 return AtStake(memory, counters, regions, overwritten)
         for region in regions:
             region.remember()

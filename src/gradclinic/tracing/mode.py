@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -14,7 +15,15 @@ from .._torch import autograd
 from .._torch.autograd import Node, next_sequence_number, node_of, saved_tensor_hooks
 from .._torch.collectives import BUFFER_SYNC, is_collective
 from .._torch.patching import BACKWARD_CALLS, BackwardCall, Mode, is_compiling
-from .._torch.tensors import base_of, quiet, storage_of, tensors_in, version_of, versions_of
+from .._torch.tensors import (
+    base_of,
+    is_unshared,
+    quiet,
+    storage_of,
+    tensors_in,
+    version_of,
+    versions_of,
+)
 from ..places import LIBRARY, USER, is_ours, origins, stack
 from ..records import FOREIGN_WRITE, Route, Site
 from . import lines
@@ -27,7 +36,7 @@ from .reads import Reads
 from .saves import Call, Saves, is_torchs_own
 from .sites import Locator, this_thread
 from .targets import may_write, targets_of
-from .watchers.foreign import ForeignWatch, any_reachable_from_outside, holds_an_array
+from .watchers.foreign import ForeignWatch, holds_an_array, reachable_from_outside
 from .watchers.gradients import GradientWatch
 from .watchers.hooks import HookWatch
 from .writes import PendingWrite, Writes
@@ -75,14 +84,22 @@ class TracingMode(Mode):
             self.leave_this_thread()
         if name in _IGNORED or self._stands_aside():
             return func(*args, **(kwargs or {}))
-        in_checkpoint = self.hooks.thread.reentrant
+        in_checkpoint, harmless = self.hooks.thread.reentrant, None
         at_stake = is_grad_enabled() or in_checkpoint or self.gradients.passes
         if at_stake or self.saves.may_hold_any():  # in most optimizer steps, neither holds
             if is_compiling():
                 return func(*args, **(kwargs or {}))
             watched = in_checkpoint or self.reads.awaiting_use or saved_tensor_hooks()
-            if watched or may_write(name, func, kwargs):
+            if watched:
                 return self._call(name, func, args, kwargs or {})
+            if may_write(name, func, kwargs):
+                line = None if kwargs or not args else _line_of(sys._getframe(1))
+                if line and self.writes.streak.covers(args[0], line):
+                    harmless = []
+                else:
+                    harmless = self._harmless_targets(name, func, args, kwargs or {})
+                if harmless is None:
+                    return self._call(name, func, args, kwargs or {}, line)
 
         # The hot path: a call that writes nothing that matters.
         start = next_sequence_number()
@@ -100,9 +117,28 @@ class TracingMode(Mode):
                     outputs = [result] if type(result) is Tensor else tensors_in((result,))
                     self.saves.meet(inputs, start)
                     self._note((start, end, site), args, inputs, outputs)
+                    if harmless and name == "batch_norm":
+                        self.saves.trained_with(harmless)
             except Exception as error:
                 self.guard.fail(error)
         return result
+
+    def _harmless_targets(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """What a call writes, if nothing can be at stake. That takes no look at the graph."""
+        if name == "__setitem__" or self.findings.logging:
+            return None
+        with self.guard:
+            targets, _ = targets_of(name, func, args, kwargs)
+            if name == "batch_norm":
+                if self.saves.only_training_has(targets):
+                    return targets
+            elif len(targets) != 1 or not args or targets[0] is not args[0]:
+                return None
+            elif any(each is args[0] for each in tensors_in((*args[1:], *kwargs.values()))):
+                return None  # the call may save what it writes
+            if all(map(is_unshared, targets)) and not self.saves.has_entered(targets):
+                return targets
+        return None
 
     def _stands_aside(self) -> bool:
         """While `torch.jit.trace` runs, it would record our own calls too."""
@@ -137,7 +173,9 @@ class TracingMode(Mode):
                 self._hand_out(args[0], name, Route.POINTER)
         return result
 
-    def _call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(
+        self, name: str, func: Any, args: Any, kwargs: dict[str, Any], line: Any = None
+    ) -> Any:
         """Run a call that may write, or that involves hooks, a checkpoint or a custom Function."""
         __tracebackhide__ = True
         targets: list[Tensor] = []
@@ -190,10 +228,15 @@ class TracingMode(Mode):
                 if not targets:
                     pending = self.writes.unannounced(bumped)
             if pending:
-                call = start, end, self.locator.locate(name)
-                self.writes.after_call(call, pending, list(zip(inputs, versions)), outputs)
+                if end != start or not self.writes.did_nothing(pending):
+                    call = start, end, self.locator.locate(name)
+                    self.writes.after_call(call, pending, list(zip(inputs, versions)), outputs)
+                if line and not self.gradients.passes:
+                    self.writes.count(pending, line, lambda: self.locator.locate(name))
             elif end != start:
                 self._note((start, end, self.locator.locate(name)), args, inputs, outputs)
+            if name == "batch_norm" and not pending:
+                self.saves.trained_with(targets)
         return result
 
     def _note(self, call: Call, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -202,16 +245,19 @@ class TracingMode(Mode):
         What can change without a torch call is entered at once. So is what a scan would not find.
         """
         op = call[2].op
-        urgent = self.findings.logging or any_reachable_from_outside(inputs)
-        if op in ("__getitem__", "__setitem__"):
-            urgent = urgent or holds_an_array(args[1])
-        elif op.endswith(".apply") and not urgent:
+        urgent = self.findings.logging
+        if op.endswith(".apply") and not urgent:
             nodes = filter(autograd.custom_function, map(node_of, outputs))
             urgent = "checkpoint" in op.lower() or any(map(autograd.context_tensors, nodes))
         self.saves.note(call, outputs, urgent)
+        indexes = op in ("__getitem__", "__setitem__")
+        if any(map(reachable_from_outside, inputs)) or (indexes and holds_an_array(args[1])):
+            with self.guard:
+                self.saves.enter_early(reachable_from_outside)
 
     def _hand_out(self, tensor: Tensor, op: str, route: Route) -> None:
         """From now on, the memory of `tensor` can be written without a torch call."""
+        self.writes.streak.settle()
         storage = storage_of(tensor)
         memory = self.saves.ledger_for([storage]).memory_of(storage)
         if regions := [r for r in (memory.intact_regions() if memory else ()) if not r.exposed]:
@@ -269,6 +315,12 @@ class TracingMode(Mode):
                 yield
         finally:
             this_thread.started_at = before
+
+
+def _line_of(caller: FrameType) -> Any:
+    """Stands for one call in the source. None if the caller is torch, or another mode."""
+    code = caller.f_code
+    return (code, caller.f_lasti) if origins[code.co_filename] in (USER, LIBRARY) else None
 
 
 def _called_from_outside_torch() -> bool:

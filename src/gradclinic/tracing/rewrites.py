@@ -7,6 +7,7 @@ is looked at only a few times.
 
 import ast
 import gc
+import itertools
 import linecache
 import re
 from types import CellType, FrameType
@@ -84,8 +85,8 @@ def _has_one_name(tensor: Tensor, name: str, frame: FrameType) -> bool:
     if any(each.is_leaf and each.grad is tensor for each in tensors):
         return False
     aliases = [each for each in tensors if storage_of(each) is storage]
-    known, cells = {id(tensors), id(aliases)}, 0
-    for each in stack():
+    known, cells = {id(tensors), id(aliases)}, 1  # `tensor` is in a cell of this frame
+    for each in itertools.islice(stack(), 1, None):  # to read its own would make a cycle
         variables = each.f_locals
         known.add(id(variables))
         if is_ours(each):

@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from .._torch import autograd
 from .._torch.autograd import Node, node_of
-from .._torch.tensors import storage_of, version_of
+from .._torch.tensors import has_no_alias, storage_of, version_of
 from ..records import Conflict, Keeping, Save, Site, unseen
 from .guard import Guard
 from .ledger import Ledger, Slot
@@ -30,12 +30,13 @@ Versioned = list[tuple[Tensor, int | None]]  # tensors, with their versions befo
 class NodeRecord:
     """What a trace knows of one node. It is the node's pre-hook, so it dies with the graph."""
 
-    __slots__ = ("conflicts", "on_run", "site", "slots")
+    __slots__ = ("conflicts", "entered", "on_run", "site", "slots")
 
     def __init__(self, site: Site, on_run: Callable[["NodeRecord", Any], None]) -> None:
         self.site, self.on_run = site, on_run
         self.slots: list[Slot] = []
         self.conflicts: tuple[Conflict, ...] = ()
+        self.entered = False  # with all of its slots, as is every node behind it
 
     def __call__(self, gradients: Any) -> None:
         self.on_run(self, gradients)
@@ -56,6 +57,7 @@ class Saves:
         self._guard, self._on_save, self._on_run = guard, on_save, on_run
         self._ledger, self._key = Ledger(), object()
         self._thread = threading.get_ident()  # the one whose calls are noted
+        self._statistics: set[int] = set()
         self._calls: list[Call] = []
         self._unscanned: list[weakref.ref[Tensor]] = []  # the outputs of noted calls
         self._scanned: list[weakref.ref[Tensor]] = []
@@ -69,6 +71,7 @@ class Saves:
         """Sequence numbers say nothing across a gap in which calls were not noted."""
         self._catch_up()
         self._calls.clear()
+        self._statistics.clear()
 
     def may_hold_any(self) -> bool:
         return bool(self._unscanned or self._saved_storages or self._ledger.slots)
@@ -87,12 +90,33 @@ class Saves:
                 self._catch_up()
                 self.forget_old_notes(NOTES_AT_MOST)
 
+    def has_entered(self, tensors: list[Tensor]) -> bool:
+        """Whether the ledger, as far as it has caught up, has a slot on one of them."""
+        ledger = self._ledger
+        return bool(ledger.slots) and any(ledger.concerns(t, storage_of(t)) for t in tensors)
+
+    def enter_early(self, is_wanted: Callable[[Tensor], bool]) -> None:
+        """Enter just these of the tensors that the latest calls saved. The rest can wait."""
+        for node, name, tensor in self._scan(is_wanted):
+            record, inner = self._record_for(node, self._calls, None)
+            self.attach(node, [self._slot(node, name, tensor, record.site, inner, False)])
+
+    def only_training_has(self, statistics: list[Tensor]) -> bool:
+        """Whether only BatchNorm in training has saved them, which computes nothing from them."""
+        known = self._statistics.issuperset(map(id, statistics))
+        return known and all(has_no_alias(each.untyped_storage()) for each in statistics)
+
+    def trained_with(self, statistics: list[Tensor]) -> None:
+        """Nothing needs their values now, and so it stays until they are in another call."""
+        self._statistics.update(map(id, statistics))
+
     def meet(self, inputs: list[Tensor], start: int) -> None:
         """Keep the nodes of a thread that is not traced from taking the lines of this one's.
 
         Such a node has a number that a note or a later call owns, and yet its tensor is no output
         of ours, which we would hold weakly.
         """
+        self._statistics.difference_update(map(id, inputs))
         for tensor in inputs:
             if getweakrefcount(tensor) or tensor.is_leaf or tensor._base is not None:
                 continue
@@ -108,6 +132,9 @@ class Saves:
     def note_data_alias(self, alias: Tensor) -> None:
         self._ledger.note_data_alias(alias)
 
+    def is_data_alias(self, tensor: Tensor) -> bool:
+        return self._ledger.is_data_alias(tensor)
+
     def forget_old_notes(self, limit: int = NOTES_AFTER_BACKWARD) -> None:
         """Just after backward most notes are of dead nodes, so it is cheap then."""
         if len(self._calls) > limit:
@@ -119,8 +146,18 @@ class Saves:
 
         A quick scan shows whether it must catch up.
         """
+        self._scan()
+        saved = self._saved_storages if counted else self._needed_storages
+        if not saved.isdisjoint(map(id, storages)):
+            self._catch_up()
+        return self._ledger
+
+    def _scan(
+        self, is_wanted: Callable[[Tensor], bool] | None = None
+    ) -> list[tuple[Node, str, Tensor]]:
+        """Note which storages the new nodes have saved, and return the tensors that are wanted."""
         outputs, self._unscanned = self._unscanned, []
-        todo, mark = [node_of(output()) for output in outputs], (self._key, "scanned")
+        todo, mark, found = [node_of(output()) for output in outputs], (self._key, "scanned"), []
         self._scanned += outputs
         while todo:
             node = todo.pop()
@@ -131,14 +168,14 @@ class Saves:
                 notes[mark] = True
                 todo += autograd.inputs_of(node)
                 for name, tensor in autograd.saved_tensors(node):
-                    if tensor is not None:
-                        self._saved_storages.add(storage := id(storage_of(tensor)))
-                        if not autograd.saved_but_unused(node, name):
-                            self._needed_storages.add(storage)
-        saved = self._saved_storages if counted else self._needed_storages
-        if not saved.isdisjoint(map(id, storages)):
-            self._catch_up()
-        return self._ledger
+                    if tensor is None:
+                        continue
+                    self._saved_storages.add(storage := id(storage_of(tensor)))
+                    if not autograd.saved_but_unused(node, name):
+                        self._needed_storages.add(storage)
+                    if is_wanted and is_wanted(tensor):
+                        found.append((node, name, tensor))
+        return found
 
     def ledger(self, roots: Iterable[Node] = (), *, just_written: bool = False) -> Ledger:
         """The ledger, right about every noted call and every node behind `roots`."""
@@ -177,19 +214,27 @@ class Saves:
         fresh = []
         while roots:
             node = roots.pop()
-            if node is None or autograd.is_leaf_node(node) or self._key in node.metadata:
+            if node is None or autograd.is_leaf_node(node):
                 continue
-            number = autograd.sequence_number(node)
-            _, end, site = _maker(number, calls, call) or (0, 0, unseen(node.name()))
-            record = node.metadata[self._key] = NodeRecord(site, self._on_run)
-            fresh.append((number, node, record, number < end - 1))
-            roots += autograd.inputs_of(node)
+            if not (record := self.record_of(node)) or not record.entered:
+                record, inner = self._record_for(node, calls, call)
+                record.entered = True
+                fresh.append((autograd.sequence_number(node), node, record, inner))
+                roots += autograd.inputs_of(node)
         fresh.sort(key=lambda entry: entry[0])
         slots = []
         for _, node, record, inner in fresh:
-            self.attach(node, self._slots(node, record.site, inner, verify or not record.site.file))
+            self.attach(node, self._slots(node, record, inner, verify or not record.site.file))
             slots += record.slots
         return slots
+
+    def _record_for(
+        self, node: Node, calls: list[Call], call: Call | None
+    ) -> tuple[NodeRecord, bool]:
+        """Also whether the node is an inner step of its call."""
+        number = autograd.sequence_number(node)
+        _, end, site = _maker(number, calls, call) or (0, 0, unseen(node.name()))
+        return node.metadata.setdefault(self._key, NodeRecord(site, self._on_run)), number < end - 1
 
     def attach(self, node: Node, slots: list[Slot]) -> None:
         record = self.record_of(node)
@@ -211,18 +256,23 @@ class Saves:
         self.attach(node, slots)
         return slots
 
-    def _slots(self, node: Node, site: Site, inner: bool, verify: bool) -> list[Slot]:
-        slots = []
-        for name, tensor in autograd.saved_tensors(node):
-            if tensor is not None:
-                version = version_of(tensor)
-                if verify and version:
-                    stale = autograd.expected_version(node, name, tensor)
-                    version = version if stale is None else stale
-                unused = autograd.saved_but_unused(node, name)
-                keeping = Keeping.UNUSED if unused else Keeping.CHECKED
-                save = Save(site, name, keeping, tensor.shape, version, inner)
-                slots.append(self.track(tensor, save))
+    def _slot(
+        self, node: Node, name: str, tensor: Tensor, site: Site, inner: bool, verify: bool
+    ) -> Slot:
+        version = version_of(tensor)
+        if verify and version:
+            stale = autograd.expected_version(node, name, tensor)
+            version = version if stale is None else stale
+        keeping = Keeping.UNUSED if autograd.saved_but_unused(node, name) else Keeping.CHECKED
+        return self.track(tensor, Save(site, name, keeping, tensor.shape, version, inner))
+
+    def _slots(self, node: Node, record: NodeRecord, inner: bool, verify: bool) -> list[Slot]:
+        site, early = record.site, [slot.save.slot for slot in record.slots]
+        slots = [
+            self._slot(node, name, tensor, site, inner, verify)
+            for name, tensor in autograd.saved_tensors(node)
+            if tensor is not None and name not in early
+        ]
         if function := autograd.custom_function(node):
             own = is_torchs_own(function)
             for name, tensor in () if own else autograd.context_tensors(node):

@@ -24,7 +24,7 @@ from .rewrites import Rewrites
 from .saves import Saves
 from .sites import Locator
 from .snapshot import snapshot
-from .watchers.foreign import ForeignWatch, any_reachable_from_outside
+from .watchers.foreign import ForeignWatch, reachable_from_outside
 from .watchers.gradients import GradientWatch
 from .watchers.hooks import HookWatch
 from .writes import Writes
@@ -166,6 +166,7 @@ class Trace:
             self._compiled |= autograd.compiled_graphs() > self._compiled_before
             with self._guard:
                 self._saves.end()
+                self._mode.writes.streak.end()
             self._foreign.pause()
         if block in self._blocks:
             self._blocks.remove(block)
@@ -175,7 +176,7 @@ class Trace:
     def _saved(self, slot: Slot, tensor: Tensor) -> None:
         if slot.save.keeping not in (Keeping.POSSIBLE, Keeping.GRADIENT):
             self._findings.saved(slot, tensor)
-            if slot.region and any_reachable_from_outside([tensor]):
+            if slot.region and reachable_from_outside(tensor):
                 self._foreign.watch(slot.region, FOREIGN_WRITE, slot.save.site)
 
     def _changed(self, regions: list[Region]) -> list[Slot]:

@@ -32,11 +32,15 @@ class Overwritten:
             parts = [part.clone() if isinstance(part, Tensor) else part for part in parts]
             index = tuple(parts) if isinstance(index, tuple) else parts[0]
         self._storage, self._layout, self._window, self._index = storage, layout, window, index
+        self._changed: bool | None = None
         self._values = window.clone() if index is ... else window[index].clone()
 
     def changed(self) -> bool:
-        now = self._window if self._index is ... else self._window[self._index]
-        return not same_bits(self._values, now)
+        """Ask only after the write."""
+        if self._changed is None:
+            now = self._window if self._index is ... else self._window[self._index]
+            self._changed = not same_bits(self._values, now)
+        return self._changed
 
     def old_values(self, layouts: list[Layout]) -> list[Old | None]:
         """What each held before the write: what it holds now, with these elements put back."""

@@ -16,6 +16,7 @@ from .ledger import AtStake, Region, Slot
 from .names import Namer, running_optimizer, torchs_own_functions
 from .rewrites import Rewrites
 from .saves import Call, Saves, Versioned
+from .streaks import Streak
 from .targets import SAVES_NO_VALUES, narrowed
 
 
@@ -28,7 +29,7 @@ class PendingWrite(NamedTuple):
 
 
 class Writes:
-    """Owns nothing: it marks what a write has spoiled, in the ledger."""
+    """Marks what a write has spoiled, in the ledger. It owns the streak."""
 
     def __init__(
         self,
@@ -41,6 +42,7 @@ class Writes:
     ) -> None:
         """`on_changed` hears of regions whose values changed, and returns those already harmed."""
         self._saves, self._findings, self._namer = saves, findings, namer
+        self.streak = Streak(saves.is_data_alias)
         self._rewrites, self._strict, self._on_changed = rewrites, strict, on_changed
 
     def before(
@@ -50,6 +52,8 @@ class Writes:
         storages, pending = [storage_of(tensor) for tensor in targets], []
         ledger = self._saves.ledger_for(storages, counted=op != "batch_norm")
         for tensor, storage in zip(targets, storages):
+            if ledger.memory_of(storage):
+                self.streak.settle()
             if ledger.concerns(tensor, storage) or self._needs_a_look(op, tensor, storage, inputs):
                 whole = index is ... or storage is None
                 part, rest = (tensor, ...) if whole else narrowed(tensor, index)
@@ -80,6 +84,7 @@ class Writes:
             return []
         if storage_of(new) is storage_of(tensor) and layout_of(new) == layout_of(tensor):
             return []  # the end of `tensor.data -= step`
+        self.streak.settle()
         stake = self._saves.ledger().swap(tensor, new)
         return [PendingWrite(tensor, tensor.detach(), version_of(tensor), Route.DATA_SWAP, stake)]
 
@@ -93,6 +98,22 @@ class Writes:
                 stake = AtStake(memory, spoiled, [])
                 late.append(PendingWrite(tensor, tensor, version, Route.CALL, stake))
         return late
+
+    def count(self, pending: list[PendingWrite], line: Any, locate: Callable[[], Site]) -> None:
+        """Towards a streak, if this write can be part of one."""
+        each, stake = pending[0], pending[0].stake
+        plain = len(pending) == 1 and each.route is Route.DATA_ALIAS and not stake.counters
+        if plain and stake.memory and not self._strict:
+            whole = each._replace(part=base_of(each.tensor))
+            self.streak.count(stake.memory, line, lambda: self._describe(whole, locate(), True))
+
+    def did_nothing(self, pending: list[PendingWrite]) -> bool:
+        """Whether it is known that the writes moved no counter that matters, and no saved value."""
+        return all(
+            (each.route is Route.DATA_ALIAS or version_of(each.tensor) == each.version)
+            and not each.stake.may_have_changed()
+            for each in pending
+        )
 
     def after_call(
         self, call: Call, pending: list[PendingWrite], inputs: Versioned, outputs: list[Tensor]

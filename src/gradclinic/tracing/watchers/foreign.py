@@ -30,22 +30,19 @@ WINDOWS = 8  # a larger region is sampled in this many windows
 LINES, LINES_ONCE_MISSED = 1_000, 200_000  # each saving line's budget
 
 
-def any_reachable_from_outside(tensors: list[Tensor]) -> bool:
+def reachable_from_outside(tensor: Tensor) -> bool:
     """Torch marks a storage as not resizable once it is shared with NumPy or a buffer.
 
     It does so too for a DataLoader worker's batches and for weights loaded from a mapped file.
     Those are left out, since copying them would double the time of a step.
     """
-    for tensor in tensors:
-        try:
-            storage = tensor.untyped_storage()
-        except RuntimeError:  # it has none
-            continue
-        if storage.resizable() or storage_of(tensor) is None or storage.is_shared():
-            continue
-        if storage.nbytes() <= LARGE_WEIGHT or not isinstance(base_of(tensor), Parameter):
-            return True
-    return False
+    try:
+        storage = tensor.untyped_storage()
+    except RuntimeError:  # it has none
+        return False
+    if storage.resizable() or storage_of(tensor) is None or storage.is_shared():
+        return False
+    return storage.nbytes() <= LARGE_WEIGHT or not isinstance(base_of(tensor), Parameter)
 
 
 def holds_an_array(index: Any) -> bool:
@@ -83,8 +80,8 @@ class ForeignWatch:
         storage = region.storage()
         if region.exposed or storage is None:
             return
-        region.exposed = writer
         region.remember()
+        region.exposed = writer
         if saver is None or storage.device.type != "cpu":
             return
         if self._budgets.setdefault(saver[:2], LINES) > 0:

@@ -1,0 +1,141 @@
+"""Programs that a tracer could crash, slow down for good or change."""
+
+import contextlib
+import itertools
+import linecache
+import sys
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import attempt, leaf, torch_state, traced
+from test_trust import needs_torchscript, overwrite, run_python
+from torch import nn
+
+import gradclinic
+
+
+def test_a_mapping_that_is_closed_while_its_graph_lives():
+    run_python(
+        "import mmap, torch, gradclinic\n"
+        "with gradclinic.trace():\n"
+        "    memory = mmap.mmap(-1, 65536)\n"
+        "    import numpy\n"
+        "    batch = torch.from_numpy(numpy.ndarray(16384, 'f', buffer=memory))\n"
+        "    loss = (torch.ones(16384, requires_grad=True) * batch).sum()\n"
+        "    memory.close()\n"
+        "    for _ in range(3): loss.item()\n"
+    )
+
+
+@needs_torchscript
+def test_torchscript_works_inside_and_after():
+    run_python(
+        "import torch, gradclinic\n"
+        "from torch import nn\n"
+        "net, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU(True), nn.Linear(2, 2)), torch.eye(2)\n"
+        "with gradclinic.trace() as t:\n"
+        "    assert torch.equal(torch.jit.trace(net, x)(x), net(x))\n"
+        "    torch.jit.script(nn.MultiheadAttention(8, 2))\n"
+        "torch.jit.script(nn.MultiheadAttention(8, 2))\n"
+        "assert 'TorchScript ran' in str(t)\n"
+    )
+
+
+@pytest.mark.parametrize("block", [gradclinic.trace, lambda: gradclinic.gpus(1, virtual=True)])
+def test_no_mode_stays_on_a_thread_that_outlives_the_block(block):
+    def modes():
+        torch.ones(1).dim()
+        return torch._C._len_torch_function_stack()
+
+    with ThreadPoolExecutor(1) as executor:
+        with block():
+            pool = ThreadPool(1)
+            assert executor.submit(modes).result() == pool.apply(modes) == 1
+        with pool:
+            assert executor.submit(torch._C._len_torch_function_stack).result() == 0
+            assert pool.apply(modes) == 0
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, torch.Tensor.add_, torch.Tensor.mul_])
+def test_a_write_through_a_view_keeps_no_more_alive(write):
+    def alive():
+        out, weight, storages = leaf(9, 4) * 1, leaf(4, 5), []
+        for row in range(9):
+            temporary = weight + row
+            write(out[row], temporary[:, 0])
+            storages.append(weakref.ref(temporary.untyped_storage()))
+        return sum(storage() is not None for storage in storages)
+
+    assert traced(alive)[1] == alive()
+
+
+@pytest.mark.parametrize("action", ["default", "always", "once"])
+@pytest.mark.parametrize("block", [gradclinic.trace, lambda: gradclinic.gpus(1, virtual=True)])
+def test_torchs_warnings_name_the_same_lines(action, block):
+    def places(context):
+        with context, warnings.catch_warnings(record=True, action=action) as seen:
+            for _ in range(2):
+                F.mse_loss(torch.ones(2, 1), torch.ones(2))
+                F.mse_loss(torch.ones(2, 1), torch.ones(2))
+                torch.ones(1).std()  # this one is from C++
+        return [(each.filename, each.lineno) for each in seen]
+
+    assert places(block()) == places(contextlib.nullcontext()) != []
+
+
+def interrupted(moment):
+    """Enter and leave a block, with an interrupt at that step of ours. Whether it came."""
+    steps = itertools.count()
+
+    def interrupt(frame, event, argument):
+        if "gradclinic" not in frame.f_globals.get("__name__", ""):
+            return None
+        # Python never handles a signal between the end of a `with` block and its lock's release.
+        holds_a_lock = "with _lock" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if event in ("call", "line") and not holds_a_lock and next(steps) == moment:
+            raise KeyboardInterrupt
+        return interrupt
+
+    trace, before = gradclinic.trace(), sys.gettrace()
+    try:
+        sys.settrace(interrupt)
+        with trace:
+            pass
+    except KeyboardInterrupt:
+        return trace
+    finally:
+        sys.settrace(before)
+    return None
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_interrupt_at_any_moment_of_entering_or_leaving():
+    before = torch_state()
+    for moment in itertools.count():
+        trace = interrupted(moment)
+        assert torch_state() == before and not torch._C._is_torch_function_all_disabled(), moment
+        if trace is None:
+            break
+        attempt(overwrite, trace)
+        assert trace.conflicts[0].written.source == "y += 1" and torch_state() == before, moment
+    assert moment > 100
+
+
+def test_replaying_a_node_changes_no_result():
+    def program():
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.Tanh(), nn.Linear(3, 1))
+        x = leaf(4, 3)
+        loss = net(x).sum()
+        for parameter in net.parameters():
+            parameter.data *= 2
+        loss.backward()
+        return [x.grad, *net.parameters(), torch.get_rng_state()]
+
+    trace, result, _ = traced(program)
+    assert trace.conflicts and all(map(torch.equal, result, program()))
