@@ -10,7 +10,16 @@ def main(argv: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a script under trace(), as python would")
     run.add_argument("--strict", action="store_true", help="raise at the write itself")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    run.add_argument(
+        "--gpus", type=int, metavar="N", help="N GPUs, virtual unless there are enough"
+    )
+    run.add_argument(
+        "--report", type=Path, metavar="FILE.html", help="write all findings to a page"
+    )
+    run.add_argument("-m", action="store_true", help="the script is a module's name")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a file or a directory, and its arguments"
+    )
     lab = commands.add_parser(
         "lab",
         help="copy the course to a folder and open it",
@@ -32,10 +41,18 @@ def main(argv: list[str] | None = None) -> int:
             return open_course(options.folder, forwarded)
         except OSError as error:
             lab.error(f"cannot open the course in {options.folder}: {error}")
-    if not options.script:
+    command = options.script[options.script[:1] == ["--"] :]
+    if not command:
         run.error("name the script to run")
-    if not Path(options.script[0]).is_file():
-        run.error(f"cannot open {options.script[0]!r}: no such file")
-    from .script import run_script
+    if not options.m and not Path(command[0]).exists():
+        run.error(f"cannot open {command[0]!r}: no such file")
+    if options.gpus is not None and not 1 <= options.gpus <= 64:
+        run.error(f"--gpus takes a number from 1 to 64, not {options.gpus}")
+    report = options.report and options.report.resolve()
+    if report and report.suffix.lower() not in (".html", ".htm"):
+        run.error(f"--report needs a name that ends in .html, not {str(options.report)!r}")
+    if report and (report.is_dir() or not report.parent.is_dir()):
+        run.error(f"cannot write {str(options.report)!r}: it is a folder, or its folder is missing")
+    from .script import Run
 
-    return run_script(options.script, options.strict)
+    return Run(options.strict, report).script(command, options.m, options.gpus)

@@ -10,15 +10,13 @@ from IPython.core.error import UsageError
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from .course.outcome import IN_PLACE, Observer
+from .course.outcome import IN_PLACE
 from .course.session import did_not_fail
-from .explain.report import incomplete
 from .render import style
-from .render.graph import View, pictures
-from .render.report import conflict_html
+from .render.findings import findings_html
 from .render.steps import steps_html
-from .render.timeline import conflict_timeline
 from .stepping.stepper import Stepper
+from .tracing.observer import Observer
 
 
 class Cell:
@@ -115,19 +113,4 @@ def trace_cell(line: str, cell: str) -> Any:
         return value
     finally:
         if observer.trace.conflicts or finished:
-            display(style.Html(_report(observer), repr(observer.trace)))
-
-
-def _report(observer: Observer) -> str:
-    conflicts, gaps = observer.trace.conflicts, incomplete(observer.trace.gaps)
-    caveat = style.box("", gaps) if gaps else ""
-    if not conflicts:
-        text = "No conflict: the trace saw no write that changed a gradient."
-        return caveat or style.box("good", text)
-    parts = [*map(conflict_html, conflicts), caveat, conflict_timeline(conflicts).body]
-    if graph := observer.graph:
-        try:
-            parts.append(f"<br>{pictures([View(graph, graph.fault())])[0].body}")
-        except (ImportError, RuntimeError) as error:  # must not hide the cell's own error
-            parts.append(f'<p class="faint">No graph: {style.escape(error)}</p>')
-    return "".join(parts)
+            display(style.Html(findings_html(observer), repr(observer.trace)))

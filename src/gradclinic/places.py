@@ -4,6 +4,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -47,6 +48,16 @@ def stack() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def frames_of(error: BaseException) -> list[FrameType]:
+    """Those that were running when it was raised, innermost first. Or now, if it has not been."""
+    inner = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames, frame = inner[::-1], inner[0].f_back if inner else sys._getframe(1)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
 
 
 def is_ours(frame: FrameType) -> bool:

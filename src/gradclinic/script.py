@@ -1,56 +1,145 @@
 """`gradclinic run`: a script, unedited, under a trace."""
 
+import contextlib
+import importlib.machinery
+import linecache
 import os
+import pkgutil
+import runpy
+import shlex
 import sys
 import threading
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import Any
 
+from ._torch.patching import Patch, patched
+from .devices.gpus import gpus
 from .explain.report import incomplete, paragraph
-from .places import HIDDEN, origins
+from .places import HIDDEN, USER, origins, stack
+from .tracing.observer import Observer
 from .tracing.trace import Trace
 
-SILENT_CONFLICT = 3  # the exit status, where the script's own is 0
-TRACER_FAULT = 4  # likewise
+SILENT_CONFLICT, TRACER_FAULT = 3, 4  # the exit status, where the script's own is 0
 
 
-def _say(report: str) -> None:
-    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-    sys.stderr.write(f"\ngradclinic{rank}:\n{report}\n")
+class Run:
+    """Owns the trace, and what has been said so far."""
 
+    def __init__(self, strict: bool, report: Path | None) -> None:
+        self._report, self._stderr = report, sys.stderr
+        self._shown: list[str] = []
+        self._tests: dict[int, str] = {}  # by backward pass
+        listeners: dict[str, Any] = {"on_silent": self._found, "on_backward": self._note_test}
+        self._observer = Observer(strict=strict, **listeners) if report else None
+        self._trace = self._observer.trace if self._observer else Trace(strict, **listeners)
 
-def run_script(argv: list[str], strict: bool) -> int:
-    script = os.path.abspath(argv[0])
-    sys.argv = list(argv)
-    if not sys.flags.safe_path:
-        sys.path[0] = str(Path(script).resolve().parent)
-    trace, status, shown = Trace(strict, on_silent=_say), 0, ""
-    with trace:
+    def script(self, argv: list[str], is_module: bool, gpu_count: int | None) -> int:
+        machine = contextlib.nullcontext() if gpu_count is None else gpus(gpu_count)
+        with machine, self._trace, patched([_pinning_sources()]):
+            status = self._execute(argv, is_module)
+            # Python waits for the script's threads as it ends, and so must the trace.
+            threading._shutdown()  # type: ignore[attr-defined]
+        self._sum_up(shlex.join(["-m"] * is_module + argv))
+        silent = any(conflict.silent for conflict in self._trace.conflicts)
+        return status or (SILENT_CONFLICT if silent else TRACER_FAULT if self._trace.fault else 0)
+
+    def _execute(self, argv: list[str], is_module: bool) -> int:
         try:
-            _execute_as_main(script)
+            _execute_as_main(argv, is_module)
         except SystemExit as leaving:
-            status = _status(leaving.code)
+            return _status(leaving.code)
         except BaseException as error:
-            trace.explain(error)
+            self._trace.explain(error)
             error.with_traceback(_from_the_script(error.__traceback__))
             sys.excepthook(type(error), error, error.__traceback__)
-            status = 130 if isinstance(error, KeyboardInterrupt) else 1
-            shown = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        _finish_threads()
-    for conflict in trace.conflicts:
-        if not conflict.silent and str(conflict) not in shown:  # the script caught that error
-            _say(str(conflict))
-    if trace.gaps:
-        _say(paragraph(incomplete(trace.gaps)))
-    silent = any(conflict.silent for conflict in trace.conflicts)
-    return status or (SILENT_CONFLICT if silent else TRACER_FAULT if trace.fault else 0)
+            self._shown += getattr(error, "__notes__", ())
+            self._shown.append(str(error))
+            return 130 if isinstance(error, KeyboardInterrupt) else 1
+        return 0
+
+    def _note_test(self, outputs: Any) -> None:
+        if test := _running_test():
+            self._tests[self._trace.backward_passes] = test
+
+    def _found(self, report: str) -> None:
+        """A test runner may swallow this, and then it is said again at the end."""
+        _say(sys.stderr, report)
+        if sys.stderr is self._stderr and not _running_test():
+            self._shown.append(report)
+
+    def _sum_up(self, command: str) -> None:
+        trace, shown = self._trace, "\n".join(self._shown)
+        for conflict in trace.conflicts:
+            if str(conflict) not in shown:
+                test = self._tests.get(conflict.backward_pass)
+                _say(self._stderr, f"In {test}:\n" * bool(test) + str(conflict))
+        passes, count = trace.backward_passes, len(trace.conflicts)
+        silent = sum(conflict.silent for conflict in trace.conflicts)
+        summary = (
+            f"{passes} backward pass{'es' * (passes != 1)} watched, {count} "
+            f"conflict{'s' * (count != 1)}{f' ({silent} silent)' * bool(count)}."
+        )
+        _say(self._stderr, paragraph(f"{summary} {incomplete(trace.gaps)}"))
+        if self._report and self._observer:
+            from .render.findings import findings_html, findings_page
+
+            body = findings_html(self._observer, self._tests)
+            rank = f".rank{os.environ['RANK']}" if int(os.environ.get("WORLD_SIZE", 1)) > 1 else ""
+            path = self._report.with_stem(self._report.stem + rank)
+            try:
+                page = findings_page(f"gradclinic run {command}", summary, body)
+                path.write_text(page, encoding="utf-8")
+                print(f"The report is in {path}", file=self._stderr)
+            except OSError as error:
+                print(f"The report could not be written: {error}", file=self._stderr)
 
 
-def _execute_as_main(script: str) -> None:
-    """Unlike `runpy`, this leaves `sys.argv[0]` as typed, and `__main__` in place for atexit."""
+def _say(stream: Any, report: str) -> None:
+    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
+    stream.write(f"\ngradclinic{rank}:\n{report}\n")
+
+
+def _running_test() -> str | None:
+    if test := os.environ.get("PYTEST_CURRENT_TEST"):
+        return test.rpartition(" ")[0] if "_pytest" in sys.modules else None
+    frames = (frame for frame in stack() if frame.f_globals.get("__name__") == "unittest.case")
+    cases = (frame.f_locals["self"] for frame in frames if frame.f_code.co_name == "run")
+    return next((str(case.id()) for case in cases), None)
+
+
+def _pin(file: str) -> None:
+    """So that a report quotes the code that ran, even if the file is edited meanwhile."""
+    if origins[file] == USER and (lines := linecache.getlines(file)):
+        linecache.cache[file] = 0, None, lines, file
+
+
+def _pinning_sources() -> Patch:
+    loader = importlib.machinery.SourceFileLoader
+    load = loader.get_code
+
+    def get_code(self: Any, name: str) -> Any:
+        _pin(self.path)
+        return load(self, name)
+
+    return loader, "get_code", get_code
+
+
+def _execute_as_main(argv: list[str], is_module: bool) -> None:
+    """As Python's own command line does: `sys.argv[0]` is as typed, and `__main__` stays."""
+    script, sys.argv = os.path.abspath(argv[0]), list(argv)
     main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = script
-    exec(compile(Path(script).read_bytes(), script, "exec"), vars(main))
+    has_a_main = not is_module and pkgutil.get_importer(script) is not None  # a folder or a zip
+    if has_a_main or not sys.flags.safe_path:
+        home = os.getcwd() if is_module else script if has_a_main else Path(script).resolve().parent
+        sys.path[: not sys.flags.safe_path] = [str(home)]
+    if is_module or has_a_main:
+        name = argv[0] if is_module else "__main__"
+        runpy._run_module_as_main(name, alter_argv=is_module)  # type: ignore[attr-defined]
+    else:
+        main.__file__ = script
+        _pin(script)
+        exec(compile(Path(script).read_bytes(), script, "exec"), vars(main))
 
 
 def _status(code: object) -> int:
@@ -64,13 +153,3 @@ def _from_the_script(traceback: TracebackType | None) -> TracebackType | None:
     while traceback and origins[traceback.tb_frame.f_code.co_filename] == HIDDEN:
         traceback = traceback.tb_next
     return traceback
-
-
-def _finish_threads() -> None:
-    """Python waits for the script's threads, and so must the trace. Pools end at exit."""
-    for thread in threading.enumerate():
-        target = getattr(thread, "_target", None)
-        modules = type(thread).__module__, getattr(target, "__module__", None) or ""
-        pooled = any(module.startswith("concurrent.") for module in modules)
-        if thread is not threading.current_thread() and not thread.daemon and not pooled:
-            thread.join()

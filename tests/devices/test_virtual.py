@@ -111,18 +111,18 @@ def scripted(x: torch.Tensor):
 @pytest.mark.parametrize(
     ("call", "name"),
     [
-        (lambda: torch.autocast("cuda"), "autocast"),
-        (lambda: torch.autocast("cpu")(torch.sin)(torch.ones(1).cuda()), "autocast"),
         (lambda: torch.Generator("cuda"), "Generator"),
         (lambda: torch.Generator(device=torch.device("cuda:1")), "Generator"),
         (lambda: torch.cuda.Stream(), "Stream"),
-        (lambda: torch.cuda.Event(), "Event"),
-        (lambda: torch.cuda.max_memory_allocated(), "max_memory_allocated"),
-        (lambda: torch.cuda.is_bf16_supported(), "is_bf16_supported"),
+        (lambda: torch.cuda.CUDAGraph(), "CUDAGraph"),
         (lambda: torch.set_default_tensor_type(torch.cuda.FloatTensor), "set_default_tensor_type"),
         (lambda: torch.from_dlpack(torch.ones(1).cuda()), "DLPack"),
         (lambda: torch.compile(torch.sin), "torch.compile"),
-        (lambda: torch.jit.script(scripted)(torch.ones(1).cuda()), "TorchScript"),
+        pytest.param(
+            lambda: torch.jit.script(scripted)(torch.ones(1).cuda()),
+            "TorchScript",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it is gone"),
+        ),
         (
             lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda()),
             "DistributedDataParallel",
@@ -184,3 +184,40 @@ def test_it_says_once_which_kind_is_in_use(capsys):
 def test_bad_arguments(count, options, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         gradclinic.gpus(count, **options)
+
+
+def test_chores_run_and_each_says_once_that_it_is_a_stand_in(capsys):
+    with gradclinic.gpus(2, virtual=True):
+        for _ in range(2):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record(), end.record()
+            assert start.elapsed_time(end) >= 0 and torch.cuda.max_memory_allocated(1) == 0
+            assert (
+                torch.cuda.get_device_properties(1).major == torch.cuda.get_device_capability()[0]
+            )
+            states, first = torch.cuda.random.get_rng_state_all(), torch.rand(1, device="cuda")
+            torch.cuda.random.set_rng_state_all(states)
+            assert len(states) == 2 and torch.equal(first, torch.rand(1, device="cuda"))
+    said = [line for line in capsys.readouterr().err.splitlines() if "stand" in line]
+    assert len(said) == len(set(said)) == 4
+
+
+def test_autocast_reaches_the_replicas_and_the_scaler_skips_a_bad_step(two):
+    layer, scaler = nn.Linear(2, 1).cuda(), torch.amp.GradScaler("cuda", init_scale=4.0)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    for factor, moves in ((1.0, True), (torch.inf, False)):
+        before = layer.weight.detach().clone()
+        with torch.autocast("cuda"):
+            output = nn.DataParallel(layer)(torch.ones(4, 2))
+        assert output.dtype == torch.float16 and output.is_cuda
+        optimizer.zero_grad()
+        scaler.scale(output.float().sum() * factor).backward()
+        scaler.step(optimizer), scaler.update()
+        assert torch.equal(layer.weight, before) != moves
+    assert scaler.get_scale() == 2 and layer(torch.ones(2).cuda()).dtype == torch.float32
+
+
+def test_a_virtual_default_device_ends_with_its_block():
+    with gradclinic.gpus(2, virtual=True):
+        torch.set_default_device("cuda:1")
+    assert torch.ones(1).device.type == "cpu"

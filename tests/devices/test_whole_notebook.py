@@ -8,8 +8,8 @@ from support import torch_state
 from torch import nn
 
 from gradclinic import course, gpus, switches
-from gradclinic.course.content import entries
-from gradclinic.course.exercises import define, judge
+from gradclinic.course.content import define, entries, source_of
+from gradclinic.course.judging import judge
 from gradclinic.devices import gpus as home
 
 MANY = 60  # more than any machine has, so they are virtual
@@ -59,8 +59,8 @@ def test_panels_and_checks_choose_their_own():
 
     course.setup(gpus=MANY)
     assert set(switches(step, {"devices": [1, 4]}).verdicts.values()) == {"pass"}
-    for name, exercise in entries("exercise").items():
-        assert judge(name, define(name, exercise["solution"])).kind == "passed", name
+    for name in entries("exercise"):
+        assert judge(name, define(name, source_of(name))).kind == "passed", name
 
 
 def test_the_thread_that_answers_a_widget_sees_them():

@@ -24,7 +24,8 @@ def test_a_script_runs_as_python_would(tmp_path):
     body = "import neighbour\nprint(__name__, neighbour.value, sys.argv[1:])\n"
     body += "y.sum().backward()\n"
     done = run(tmp_path, body, "--strict", "--", "-h")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert done.stderr == "\ngradclinic:\n1 backward pass watched, 0 conflicts.\n"
     assert done.stdout == "__main__ 7 ['--strict', '--', '-h']\n"
 
 
@@ -54,6 +55,61 @@ def test_an_incomplete_trace_says_so(tmp_path):
 def test_strict(tmp_path):
     done = run(tmp_path, "y += 1\nprint('after')", options=["--strict"])
     assert done.returncode == 1 and "stopped at this write" in done.stderr and not done.stdout
+
+
+def in_folder(folder, *words):
+    command = [sys.executable, "-m", "gradclinic", "run", *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize("words", [["-m", "app"], ["app"], ["--", "app/__main__.py"]])
+def test_a_module_a_directory_and_two_dashes_are_as_pythons(tmp_path, words):
+    (tmp_path / "app").mkdir()
+    show = "import sys\nprint(__name__, __package__, sys.argv, sys.path[0])"
+    (tmp_path / "app" / "__main__.py").write_text(show)
+    command = [*words, "-m", "--gpus", "--"]
+    python = subprocess.run(
+        [sys.executable, *command], cwd=tmp_path, capture_output=True, text=True
+    )
+    ours = in_folder(tmp_path, *command).stdout.replace(f"{tmp_path}/", "")
+    assert ours == python.stdout.replace(f"{tmp_path}/", "") != ""
+
+
+def test_gpus_threads_and_a_file_that_is_edited_meanwhile(tmp_path):
+    edit = "open(__file__, 'w').write('# moved\\n' * 9)\n"
+    (tmp_path / "helper.py").write_text(START + edit + SILENT)
+    (tmp_path / "train.py").write_text(
+        "import threading, torch, helper\nprint(torch.cuda.device_count())\n"
+        "threading.Thread(target=threading.main_thread().join).start()\n"
+    )
+    done = in_folder(tmp_path, "--gpus", "3", "train.py")
+    assert (done.returncode, done.stdout) == (3, "3\n") and "y.data.zero_()" in done.stderr
+
+
+def test_what_pytest_captured_is_repeated_and_the_report_is_one_safe_page(tmp_path):
+    body = "    y = torch.ones(2, requires_grad=True).exp()  # <script>\n"
+    body += "    y.data.zero_()\n    y.sum().backward()\n"
+    (tmp_path / "test_it.py").write_text(f"import torch\ndef test_mine():\n{body}")
+    done = in_folder(tmp_path, "--report", "out.html", "-m", "pytest", "-q")
+    assert done.returncode == 3 and "1 backward pass watched, 1 conflict (1 silent)" in done.stderr
+    assert "In test_it.py::test_mine:\nSilently wrong" in done.stderr
+    page = (tmp_path / "out.html").read_text(encoding="utf-8")
+    assert "test_mine" in page and page.count('src="data:image/svg') == 2
+    assert "&lt;script&gt;" in page and "<script" not in page and 'src="http' not in page
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--gpus", "0"], "from 1 to 64"),
+        (["--report", "train.py"], "ends in .html"),
+        (["--report", "missing/out.html"], "folder is missing"),
+    ],
+)
+def test_a_bad_option_is_refused_before_the_script_runs(capsys, words, cause):
+    with pytest.raises(SystemExit):
+        cli.main(["run", *words, __file__])
+    assert cause in capsys.readouterr().err
 
 
 def test_a_missing_script(capsys):

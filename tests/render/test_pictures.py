@@ -66,7 +66,7 @@ def test_a_silent_conflict_is_drawn_after_its_graph_is_freed():
     trace, y, _ = traced(run)
     assert "values changed, unnoticed" in words(draw(y, trace=trace))
     assert "written, counter not moved" in words(timeline(trace))
-    assert "reads wrong values" in words(timeline(trace))
+    assert "reads changed values" in words(timeline(trace))
 
 
 @pytest.mark.parametrize("function", [draw, saved])

@@ -25,6 +25,7 @@ Patch = tuple[Any, str, Any]  # owner, attribute, replacement
 Context = contextlib.AbstractContextManager[Any]
 
 is_compiling = torch.compiler.is_compiling
+_PARALLEL = "scatter_kwargs", "parallel_apply", "gather"
 _POOLS = ThreadPoolExecutor.__module__
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 BACKWARD_CALLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -62,6 +63,14 @@ class Mode(TorchFunctionMode):
     def for_thread(self) -> Context:
         """Called where a thread is started; the result is entered in that thread."""
         return contextlib.nullcontext()
+
+    def around_parallel(self, step: str, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """One of DataParallel's calls of `scatter_kwargs`, `parallel_apply` and `gather`."""
+        __tracebackhide__ = True
+        return run(*args)
+
+    def on_error_above(self, error: Exception) -> None:
+        """A mode above this one is about to raise it, so this one will not see the call."""
 
     def on_script_call(self) -> None:
         """TorchScript is about to run, and tells no mode what it does."""
@@ -262,6 +271,7 @@ def _patches() -> list[Patch]:
             note_emptied(storage)
         return resize(storage, size)
 
+    parallel = sys.modules["torch.nn.parallel.data_parallel"]
     scripts = [getattr(torch._C, name, None) for name in ("ScriptFunction", "ScriptMethod")]
     attention = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
     return [
@@ -269,12 +279,36 @@ def _patches() -> list[Patch]:
         (_SingleLevelFunction if in_python else Function, "apply", classmethod(apply)),
         *collectives.patches(_is_watched),
         warning_places.patch(),
+        *((parallel, name, _offering(name, getattr(parallel, name))) for name in _PARALLEL),
         (torch.UntypedStorage, "resize_", resize_storage),
         *((kind, "__call__", _announcing(kind.__call__)) for kind in scripts if kind),
         (threading.Thread, "start", start),
         (ThreadPoolExecutor, "submit", submit),
         *((kind, "forward", _keeping_fast_path(kind.forward)) for kind in attention),
     ]
+
+
+def tell_of(error: Exception) -> None:
+    for mode in _in_force():
+        mode.on_error_above(error)
+
+
+def _offering(step: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        run = function
+        if "dim" in kwargs:
+            args += (kwargs.pop("dim"),)
+        for mode in () if kwargs or is_compiling() else _in_force():
+            run = functools.partial(_around, mode, step, run)
+        return run(*args, **kwargs)
+
+    return wrapper
+
+
+def _around(mode: Mode, step: str, run: Callable[..., Any], *args: Any) -> Any:
+    __tracebackhide__ = True
+    return mode.around_parallel(step, run, args)
 
 
 def _announcing(call: Callable[..., Any]) -> Callable[..., Any]:

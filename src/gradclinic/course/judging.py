@@ -12,11 +12,12 @@ from typing import Any
 from ..explain.labels import error_text
 from ..places import USER, origins
 from ..records import Conflict, Site
+from ..tracing.observer import Observer
 from .content import MODEL, define, entry, source_of
 from .gradients import Gradients, copied
 from .lessons import SCENARIOS, Calls, Wrong
 from .mismatch import Mismatch, agreement, first_mismatch
-from .outcome import Observer, repeatable
+from .outcome import repeatable
 from .tracebacks import folded_frames
 
 SEEDS = (1, 2, 3)

@@ -15,6 +15,8 @@ class LeftBehind(NamedTuple):
     path: str
     device: str
     advice: str
+    attribute: str = ""  # the module's own name for it
+    item: Any = None
 
 
 def _items(value: Any) -> list[tuple[str, Any]]:
@@ -34,11 +36,42 @@ def contents(path: str, value: Any, depth: int = 4) -> Iterator[tuple[str, Any]]
 
 
 def left_behind(model: nn.Module) -> Iterator[LeftBehind]:
+    """Those that a forward pass can get at."""
+    uses = {kind: _used_by_forward(kind) for kind in set(map(type, model.modules()))}
+    used = set().union(*uses.values())
+    by_any_name = any(
+        "getattr" in names and not kind.__module__.startswith("torch.")
+        for kind, names in uses.items()
+    )
     for prefix, module in model.named_modules():
         for name, value in state_of(module)[-1].items():
-            for path, item in contents(f"{prefix}.{name}".lstrip("."), value):
-                if found := _diagnose(path, item, model):
-                    yield found
+            if (name in used or by_any_name) and not recomputed(module, name):
+                for path, item in contents(f"{prefix}.{name}".lstrip("."), value):
+                    if found := _diagnose(path, item, model):
+                        yield found._replace(attribute=name, item=item)
+
+
+def recomputed(module: nn.Module, name: str) -> bool:
+    """A pre-hook makes it anew in each replica, as for `weight_norm` and pruning."""
+    hooks = module._forward_pre_hooks.values()
+    return any(
+        getattr(hook, key, None) == name for hook in hooks for key in ("name", "_tensor_name")
+    )
+
+
+def _used_by_forward(kind: type) -> set[str]:
+    names: set[str] = set()
+    todo = ["forward"]
+    while todo:
+        name = todo.pop()
+        members = (vars(base).get(name) for base in kind.__mro__)
+        functions = (getattr(each, "fget", each) for each in members)
+        codes = [inspect.unwrap(each).__code__ for each in functions if inspect.isfunction(each)]
+        for code in codes:
+            codes += filter(inspect.iscode, code.co_consts)
+            todo += set(code.co_names) - names
+            names |= set(code.co_names)
+    return names
 
 
 def _diagnose(path: str, item: Any, model: nn.Module) -> LeftBehind | None:
@@ -48,6 +81,9 @@ def _diagnose(path: str, item: Any, model: nn.Module) -> LeftBehind | None:
             if isinstance(item, nn.Parameter)
             else ("Use `register_buffer`, or move it with `.to(x.device)` where it is used.")
         )
+        if path.endswith("]") and not isinstance(item, nn.Parameter):
+            fix = "All replicas share its container. If that is a cache, put the device in its key."
+            fix += " Otherwise use `register_buffer`."
         return LeftBehind(path, device_of(item), f"is a plain tensor attribute. {fix}")
     if isinstance(item, nn.Module):
         fix = "is a module in a plain container. Use `nn.ModuleList` or `nn.ModuleDict`."

@@ -1,17 +1,17 @@
 """The object that `gpus()` returns."""
 
 import contextlib
-import sys
 from typing import Any, ClassVar, Self
 
 import torch
+import torch.utils._device
 from torch import Tensor
 
 from .._torch.autograd import require_supported_torch
 from .._torch.patching import installed, patched
 from .._torch.tensors import quiet
 from . import gradients
-from .labels import CPU, Machine, device_name
+from .labels import CPU, Machine, device_name, say
 from .mode import DeviceMode
 
 _has_cuda, _device_count = torch.cuda.is_available, torch.cuda.device_count  # before any stand-in
@@ -51,8 +51,7 @@ class Gpus:
             )
         if not self._announced:
             self._announced = True
-            in_notebook = type(sys.stdout).__module__.startswith("ipykernel")  # stderr is red there
-            print(f"Using {self}.", file=sys.stdout if in_notebook else sys.stderr)
+            say(f"Using {self}.")
         with contextlib.ExitStack() as block:
             if not self._blocks:
                 self._begin(block)
@@ -78,10 +77,18 @@ class Gpus:
             machine.thread.device = 0
             stand_ins = comm.patches(machine) + gradients.patches(machine)
             block.enter_context(patched(stand_ins + runtime.patches(machine, lambda: mode.active)))
+        block.callback(_keep_default_device, torch.utils._device.CURRENT_DEVICE)
         block.enter_context(installed(mode))
 
     def __exit__(self, *error: Any) -> None:
         self._blocks.pop().close()
+
+
+def _keep_default_device(before: Any) -> None:
+    """A virtual GPU cannot stay the default device once it is gone."""
+    now = torch.utils._device.CURRENT_DEVICE
+    if now != before and now is not None and now.type == "cuda":
+        torch.set_default_device(before)
 
 
 def gpus(n: int, *, virtual: bool | None = None, legacy_broadcast: bool = False) -> Gpus:

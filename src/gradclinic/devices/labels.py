@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._torch.autograd import running_node
+from .._torch.patching import tell_of
 from .._torch.tensors import quiet, storage_of, unwrapped
 
 CPU = -1
@@ -20,12 +22,22 @@ _machines = itertools.count()
 def simulated(text: str, kind: type[Exception] = RuntimeError) -> NoReturn:
     """Raise an error that real GPUs would raise, marked as our imitation."""
     __tracebackhide__ = True
-    raise kind(f"{text} [simulated by gradclinic's virtual GPUs]")
+    error = kind(f"{text} [simulated by gradclinic's virtual GPUs]")
+    tell_of(error)
+    try:
+        raise error
+    finally:
+        del error  # or this frame and the traceback would keep each other alive
 
 
 def refuse(what: str, instead: str = "Run it outside the block, or on real GPUs.") -> NoReturn:
     __tracebackhide__ = True
     raise NotImplementedError(f"Virtual GPUs cannot imitate {what}. {instead}")
+
+
+def say(text: str) -> None:
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")  # stderr is red there
+    print(text, file=sys.stdout if in_notebook else sys.stderr)
 
 
 def device_name(index: int) -> str:
@@ -50,7 +62,13 @@ class Machine:
     def __init__(self, count: int, legacy_broadcast: bool) -> None:
         self.count, self.legacy_broadcast = count, legacy_broadcast
         self.thread = _Thread()
+        self._said: set[str] = set()
         self._label = f"_gradclinic_device_{next(_machines)}"
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(f"Virtual GPUs: {text}.")
 
     @contextlib.contextmanager
     def as_if(self, other: "Machine") -> Iterator[None]:

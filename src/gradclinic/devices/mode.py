@@ -93,8 +93,6 @@ class DeviceMode(Mode):
             return here
         if name == "register_hook":
             return func(args[0], gradients.hook_on(machine, here, args[1], lambda: self.active))
-        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-            refuse("autocast", "Turn it off inside the block.")
         self._check_generator(kwargs, here)
 
         if name not in _ONE_RESULT_EACH:

@@ -1,11 +1,9 @@
 """Stand-ins for `torch.cuda` and its neighbours: each is imitated, or refused by name."""
 
 import contextlib
-import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,24 +11,22 @@ import torch.utils.checkpoint
 
 from .._torch.patching import Patch
 from .._torch.tensors import quiet
+from . import chores
 from .labels import CPU, Machine, device_name, refuse
 
 _KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
-_MEMORY = ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"]
-_MEMORY += ["memory_stats", "memory_summary", "reset_peak_memory_stats"]
 REFUSED: list[tuple[Any, str, list[str]]] = [
-    (torch.cuda, "torch.cuda", _MEMORY),
-    (torch.cuda, "torch.cuda", ["mem_get_info", "get_device_capability", "is_bf16_supported"]),
-    (torch.accelerator, "torch.accelerator", _MEMORY),
     (torch, "torch", ["compile"]),
     (torch._C, "torch._C", ["_scatter_out", "_gather_out", "_broadcast_out"]),
 ]
 REFUSED_METHODS: list[tuple[Any, str, str]] = [
     (torch.cuda.Stream, "__new__", "torch.cuda.Stream"),
-    (torch.cuda.Event, "__new__", "torch.cuda.Event"),
     (torch.cuda.CUDAGraph, "__new__", "torch.cuda.CUDAGraph"),
-    (torch._C.ScriptFunction, "__call__", "TorchScript"),
-    (torch._C.ScriptMethod, "__call__", "TorchScript"),
+]
+REFUSED_METHODS += [
+    (getattr(torch._C, kind), "__call__", "TorchScript")
+    for kind in ("ScriptFunction", "ScriptMethod")
+    if hasattr(torch._C, kind)
 ]
 
 
@@ -42,6 +38,8 @@ class _Stream(contextlib.nullcontext[None]):
 
     def synchronize(self) -> None:
         pass
+
+    wait_event = wait_stream
 
     def is_capturing(self) -> bool:
         return False
@@ -64,6 +62,7 @@ def patches(machine: Machine, active: Callable[[], bool]) -> list[Patch]:
         return owner, name, either
 
     found = [*_devices(machine), *_files(machine), *_constructors(machine), *_refusals()]
+    found += chores.patches(machine)
     return [while_active(*patch) for patch in found]
 
 
@@ -89,7 +88,6 @@ def _devices(machine: Machine) -> list[Patch]:
         finally:
             exchange(previous)
 
-    properties = SimpleNamespace(name="Virtual GPU", total_memory=1, multi_processor_count=1)
     both = {
         "is_available": lambda: True,
         "device_count": lambda: machine.count,
@@ -102,14 +100,7 @@ def _devices(machine: Machine) -> list[Patch]:
         "set_device": set_device,
         "_exchange_device": exchange,
         "_maybe_exchange_device": exchange,
-        "get_device_properties": lambda device=None: properties,
         "is_current_stream_capturing": lambda: False,
-        # There is one random generator, the CPU's.
-        "manual_seed": lambda seed: None,
-        "manual_seed_all": lambda seed: None,
-        "seed_all": lambda: None,
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     }
     accelerator = both | {
         "current_accelerator": lambda check_available=False: torch.device("cuda"),
@@ -189,6 +180,9 @@ def _constructors(machine: Machine) -> list[Patch]:
         def __instancecheck__(cls, thing: Any) -> bool:
             return isinstance(thing, generator)
 
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(generator, name)
+
     def tensor_type(name: str) -> type:
         members = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
         return TensorType(name, (), members)
@@ -203,24 +197,12 @@ def _refusals() -> list[Patch]:
     def refusing(what: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: refuse(what)
 
-    set_default, set_up_autocast = torch.set_default_tensor_type, torch.autocast.__init__
+    set_default = torch.set_default_tensor_type
 
     def set_default_tensor_type(kind: Any) -> None:
         if "cuda" in str(kind):
             refuse("a CUDA type in set_default_tensor_type", "Use torch.set_default_device.")
         set_default(kind)
-
-    @functools.wraps(set_up_autocast)
-    def autocast(
-        self: Any,
-        device_type: str,
-        dtype: Any = None,
-        enabled: bool = True,
-        cache_enabled: Any = None,
-    ) -> None:
-        if enabled and device_type == "cuda":
-            refuse("autocast", "Turn it off inside the block.")
-        set_up_autocast(self, device_type, dtype if enabled else None, enabled, cache_enabled)
 
     set_up_ddp = torch.nn.parallel.DistributedDataParallel.__init__
 
@@ -238,6 +220,5 @@ def _refusals() -> list[Patch]:
         ),
         *((owner, name, refusing(what)) for owner, name, what in REFUSED_METHODS),
         (torch.cuda, "_lazy_init", refusing("a call that needs the CUDA driver")),
-        (torch.autocast, "__init__", autocast),
         (torch, "set_default_tensor_type", set_default_tensor_type),
     ]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,8 +13,10 @@ from torch import Tensor, nn
 
 from .._torch.patching import Patch, patched
 from .._torch.tensors import state_of, unobserved
+from ..places import stack
 from .attributes import LeftBehind, contents, left_behind
 from .gpus import device_of, kind_in_use
+from .state import undoing
 
 Wording = Callable[[Exception], str]
 
@@ -51,6 +52,7 @@ class Step:
     error: str | None = None
     gradient: GradientSum | None = None
     backward_note: str = ""
+    sizes: dict[str, int] = field(default_factory=dict)  # of each tensor, where scatter cuts it
 
 
 @contextlib.contextmanager
@@ -83,25 +85,21 @@ class _Watch:
 
     def _scatter(self, scatter: Any, args: Any, kwargs: Any, devices: Any, dim: int = 0) -> Any:
         __tracebackhide__ = True
-        shards, keywords = scatter(args, kwargs, devices, dim)
-        caller = sys._getframe(1).f_locals
-        module = (
-            caller["module"] if "module" in caller else getattr(caller.get("self"), "module", None)
-        )
-        if not isinstance(module, nn.Module):
-            module = nn.Module()
+        module = calling_module()
         step = Step(
             kind_in_use(),
             _arguments(module, args, kwargs or {}),
             [Column(f"cuda:{device}") for device in devices],
             _count(module.parameters()),
             _count(module.buffers()),
-            list(left_behind(module)),
+            [each._replace(item=None) for each in left_behind(module)],
         )
+        step.sizes = _sizes(named_arguments(module, args, kwargs or {}), dim)
+        self.steps.append(step)
+        shards, keywords = scatter(args, kwargs, devices, dim)
         for column, shard, named in zip(step.columns, shards or [()], keywords or [{}]):
             column.used, column.shard = True, _arguments(module, shard, named)
             column.rows = _rows((shard, named), dim)
-        self.steps.append(step)
         self._dim = dim
         return shards, keywords
 
@@ -168,17 +166,17 @@ def _is_plain(gradient: Tensor | None) -> bool:
     return gradient is not None and gradient.is_floating_point() and not gradient.is_sparse
 
 
-def run_step(model: Any, args: Any, kwargs: Any, word: Wording) -> Step:
+def run_step(wrapper: Any, args: Any, kwargs: Any, word: Wording) -> Step:
     """Forward, and a backward pass that fills no `.grad`."""
-    wrapper = _wrapper(model)
-    with _undoing(wrapper.module, wrapper.device_ids), watching(word) as steps:
+    with undoing(wrapper.module), watching(word) as steps:
         try:
             output = nn.DataParallel.forward(wrapper, *args, **kwargs)
         except Exception as error:
-            if not steps or not (steps[0].error or len(steps[0].columns) == 1):
+            if not steps:
                 raise
-            if not steps[0].error:
+            if len(steps[0].columns) == 1:
                 steps[0].columns[0].error, steps[0].error = word(error), "not reached"
+            steps[0].error = steps[0].error or f"not reached: {word(error)}"
             return steps[0]
         step = steps[0]
         if len(step.columns) == 1:
@@ -200,7 +198,7 @@ def _backward(output: Any, model: nn.Module, word: Wording) -> str:
     return "The loss here is the mean square of the output."
 
 
-def _wrapper(model: Any) -> Any:
+def wrapper_for(model: Any) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"device_map() needs a module first, but got {type(model).__name__}.")
     if not torch.cuda.is_available() or getattr(model, "device_ids", None) == []:
@@ -217,29 +215,47 @@ def _wrapper(model: Any) -> Any:
     return wrapper
 
 
-@contextlib.contextmanager
-def _undoing(module: nn.Module, devices: list[int]) -> Iterator[None]:
-    """The first replica works on the model's own buffers, and a picture should not train them."""
-    before = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
-    try:
-        with torch.random.fork_rng(devices=sorted(set(devices))):
-            yield
-    finally:
-        for buffer, values in before:
-            buffer.data.copy_(values)
-
-
 def _count(tensors: Iterable[Tensor]) -> tuple[int, int]:
     sizes = [t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t)]
     return len(sizes), sum(sizes)
 
 
-def _arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:
+def calling_module() -> nn.Module:
+    """The one that DataParallel, the class or the function, is running just now."""
+    for frame in stack():
+        if frame.f_globals.get("__name__") == "torch.nn.parallel.data_parallel":
+            variables = frame.f_locals
+            module: nn.Module = (
+                variables["module"] if "module" in variables else variables["self"].module
+            )
+            return module
+    return nn.Module()
+
+
+def named_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(module.forward).parameters.values()
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     names += [f"argument {n}" for n in range(len(names), len(args))]
-    named = [*zip(names, args), *kwargs.items()]
+    return dict(zip(names, args)) | kwargs
+
+
+def _arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str]:
+    named = named_arguments(module, args, kwargs).items()
     return [line for name, value in named for line in _describe(name, value)]
+
+
+def _sizes(named: dict[str, Any], dim: int) -> dict[str, int]:
+    items = (pair for name, value in named.items() for pair in contents(name, value))
+    return {path: size for path, item in items if (size := _rows(item, dim))}
+
+
+def odd_arguments(step: Step) -> list[str]:
+    batch = next(iter(step.sizes.values()), 0)
+    return [
+        f"Scatter also cuts `{path}`, which has {size} rows where the batch has {batch}."
+        for path, size in step.sizes.items()
+        if size != batch
+    ]
 
 
 def _rows(value: Any, dim: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from ..devices.attributes import LeftBehind
-from ..devices.step import Column, Step, run_step
+from ..devices.compare import findings
+from ..devices.step import Column, Step, run_step, wrapper_for
 from ..explain.labels import error_text
 from . import style
 from .report import error_html
@@ -41,7 +42,12 @@ _CSS = """<style>
 
 
 class DeviceMap(Html):
-    def __init__(self, step: Step) -> None:
+    """`findings` says, in sentences, what DataParallel changed."""
+
+    def __init__(self, step: Step, findings: list[str]) -> None:
+        self.findings = findings
+        said = "".join(f"<p>{prose(each)}</p>" for each in findings)
+        said = said and style.box("warn", "What DataParallel changes", said)
         errors = [f"{c.device}: {c.error}" for c in step.columns if c.error]
         lists = style.table(
             ("", "arguments", "output"),
@@ -49,18 +55,20 @@ class DeviceMap(Html):
             + [(c.device, _lines(c.shard), _lines(c.output)) for c in step.columns if c.used],
         )
         details = f"<details><summary>Every argument and output</summary>{lists}</details>"
-        super().__init__(
-            map_html(step) + "".join(map(error_html, errors[:2])) + details, _text(step)
-        )
+        body = map_html(step) + "".join(map(error_html, errors[:2])) + said + details
+        super().__init__(body, "\n".join([_text(step), *findings]))
 
 
 def device_map(model: nn.Module, /, *args: Any, **kwargs: Any) -> DeviceMap:
     """Run one step of `nn.DataParallel`, and draw what each device got and gave.
 
     `model` is a `DataParallel`, or a module to spread over all devices. A replica's error is shown
-    and not raised. No `.grad` is filled, and buffers and the random state are put back.
+    and not raised. The batch also runs on one device, for `.findings`. No `.grad` is filled, and
+    the model and the random state are put back.
     """
-    return DeviceMap(run_step(model, args, kwargs, error_text))
+    wrapper = wrapper_for(model)
+    step = run_step(wrapper, args, kwargs, error_text)
+    return DeviceMap(step, findings(wrapper, args, kwargs, step))
 
 
 def map_html(step: Step) -> str:

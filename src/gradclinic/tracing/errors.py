@@ -1,7 +1,7 @@
 """Finds out why torch raised, and adds that to the error as a note."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
@@ -9,9 +9,11 @@ from torch.autograd.graph import get_gradient_edge
 from .._torch import autograd
 from .._torch.autograd import Node, Stale, node_of
 from .._torch.patching import BackwardCall
+from ..devices import culprits
+from ..devices.culprits import Culprit
 from ..explain import refusals
-from ..explain.report import describe_all
-from ..places import LIBRARY, USER, origins
+from ..explain.report import describe_all, paragraph, rows, table
+from ..places import LIBRARY, USER, frames_of, origins
 from ..records import UNSEEN_WRITE, Conflict, Keeping, Route, Save, Site, unseen
 from .findings import Findings, Reading
 from .guard import Guard, StrictStop
@@ -38,6 +40,7 @@ class Errors:
 
     def of_call(self, error: RuntimeError, op: str, tensors: list[Tensor]) -> None:
         """For an error that torch raised outside the engine."""
+        self.of_devices(error)
         with self._guard:
             if not self.has_explained(error) and refusals.knows(error):
                 site = self._locator.locate(op)
@@ -45,8 +48,9 @@ class Errors:
                 sites = [*self._hooked(tensors), ("refused", site)]
                 self._refused(error, refusals.explain(error, sites, name))
 
-    def of_block(self, error: RuntimeError) -> None:
+    def of_block(self, error: Exception) -> None:
         """For one that no torch call was seen to raise: its traceback has the line."""
+        self.of_devices(error)
         with self._guard:
             if not self.has_explained(error) and refusals.knows(error):
                 frames = traceback.walk_tb(error.__traceback__)
@@ -55,6 +59,34 @@ class Errors:
                     unseen()
                 ]
                 self._refused(error, refusals.explain(error, [("refused", own[-1])]))
+
+    def of_devices(self, error: Exception) -> None:
+        if culprits.MISMATCH.search(str(error)):
+            self.blame(error, lambda: culprits.of_mismatch(frames_of(error), self._made_at))
+
+    def blame(self, error: Exception, find: Callable[[], Culprit | None]) -> None:
+        """`find` runs outside the guard, where virtual GPUs can answer for their tensors."""
+        try:
+            found = None if self.has_explained(error) else find()
+        except Exception as fault:
+            return self._guard.fail(fault)
+        with self._guard:
+            if found:
+                parts = paragraph(found.what), table(rows(found.sites)), paragraph(found.fix)
+                self._refused(error, "\n\n".join(filter(None, parts)))
+
+    def pass_on(self, error: Exception, notes: list[str]) -> None:
+        """From a replica's own error to the one that DataParallel raises for it."""
+        if notes:
+            self._add_note(error, "\n\n".join(notes))
+
+    def _made_at(self, tensor: Tensor) -> Site | None:
+        with self._guard:
+            if node := node_of(tensor):
+                self._saves.ledger([node])
+                record = self._saves.record_of(node)
+                return record.site if record and record.site.file else None
+        return None
 
     def of_backward(
         self, error: RuntimeError, call: BackwardCall, previous: tuple[Site, int] | None

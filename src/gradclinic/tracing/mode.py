@@ -31,6 +31,7 @@ from .errors import Errors
 from .findings import Findings
 from .guard import Guard
 from .ledger import Slot
+from .parallel import ParallelWatch
 from .passes import Passes
 from .reads import Reads
 from .saves import Call, Saves, is_torchs_own
@@ -68,6 +69,7 @@ class TracingMode(Mode):
     hooks: HookWatch
     foreign: ForeignWatch
     gradients: GradientWatch
+    parallel: ParallelWatch
     ran_torchscript: bool = False
     only_watches = True
 
@@ -266,6 +268,14 @@ class TracingMode(Mode):
             writer = FOREIGN_WRITE if foreign else self.writes.unseen_by(tensor, site, route)
             for region in regions:
                 self.foreign.watch(region, writer, None if route is Route.CALL else site)
+
+    def around_parallel(self, step: str, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
+        return run(*args) if self._stands_aside() else self.parallel.around(step, run, args)
+
+    def on_error_above(self, error: Exception) -> None:
+        if not self._stands_aside():
+            self.errors.of_devices(error)
 
     def on_script_call(self) -> None:
         self.ran_torchscript = True

@@ -18,6 +18,7 @@ from .guard import Guard
 from .ledger import Region, Slot
 from .mode import TracingMode
 from .names import Namer
+from .parallel import ParallelWatch
 from .passes import Passes
 from .reads import Reads
 from .rewrites import Rewrites
@@ -69,6 +70,7 @@ class Trace:
             hooks,
             foreign,
             gradients,
+            ParallelWatch(errors),
         )
         self._guard, self._locator, self._findings, self._errors = guard, locator, findings, errors
         self._saves, self._reads, self._foreign, self._gradients = saves, reads, foreign, gradients
@@ -77,6 +79,11 @@ class Trace:
     def conflicts(self) -> list[Conflict]:
         """Those that made autograd raise, then the silent ones, each in the order found."""
         return list(self._findings.conflicts)
+
+    @property
+    def refusals(self) -> list[str]:
+        """The notes that other errors have gained."""
+        return list(self._findings.refusals)
 
     @property
     def log(self) -> Log:
@@ -125,7 +132,7 @@ class Trace:
                 _print_notes_in_old_ipython(error)
 
     def __repr__(self) -> str:
-        parts = [*map(repr, self.conflicts), *self._findings.refusals]
+        parts = [*map(repr, self.conflicts), *self.refusals]
         parts += [report.paragraph(report.incomplete(self.gaps))] * bool(self.gaps)
         return "\n\n".join(parts) or "No conflict in this trace."
 

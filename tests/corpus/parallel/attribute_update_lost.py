@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 EXPECT = None
+CULPRIT = r"\bcalls\b"
 
 
 class Counting(nn.Module):

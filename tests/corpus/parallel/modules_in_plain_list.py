@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 EXPECT = r"(?s)replica 1 on device 1.*(same device|expected device|different GPUs)"
+CULPRIT = r"(?s)(?=.*\blayers\b)(?=.*ModuleList)"
 
 
 class Stack(nn.Module):

@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 EXPECT = r"[Gg]ather got an input of invalid size|Input tensor at index \d+ has invalid shape"
+CULPRIT = r"(?s)(?=.*\(2, 5, 4\))(?=.*\(2, 3, 4\))"
 
 
 class Encoder(nn.Module):

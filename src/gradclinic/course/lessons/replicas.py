@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...tracing.observer import Observer
 from ..content import model
 from ..data import bursts
-from ..outcome import Observer
 from .common import (
     Results,
     backward_from,

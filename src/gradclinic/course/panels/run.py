@@ -14,8 +14,9 @@ from ...devices.step import Step, watching
 from ...explain.labels import error_text, percent
 from ...explain.report import incomplete
 from ...records import Conflict, Event, Graph
+from ...tracing.observer import Observer
 from ..gradients import TOLERANCE, Gradients, copied, differences, overall
-from ..outcome import Observer, repeatable
+from ..outcome import repeatable
 from .program import Program, new_file
 
 PASS, FAIL, WRONG, UNCHECKED = "pass", "fail", "silently wrong", "not checked"

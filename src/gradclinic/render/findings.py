@@ -1,0 +1,39 @@
+"""All that a trace found: reports, timelines and graphs, for a cell or as a page of its own."""
+
+from ..explain.report import incomplete
+from ..tracing.observer import Observer
+from . import style
+from .graph import View, pictures
+from .report import conflict_html, lines_html
+from .style import escape
+from .timeline import conflict_timeline
+
+
+def findings_html(observer: Observer, tests: dict[int, str] | None = None) -> str:
+    """`tests` names the test that ran each backward pass."""
+    trace, graphs, parts = observer.trace, dict(observer.graphs), []
+    for conflict in trace.conflicts:
+        if test := (tests or {}).get(conflict.backward_pass):
+            parts.append(f"<h2>{escape(test)}</h2>")
+        parts += [conflict_html(conflict), conflict_timeline([conflict]).body]
+        if graph := graphs.pop(conflict.backward_pass, None):
+            try:
+                parts.append(pictures([View(graph, graph.fault())])[0].body)
+            except (ImportError, RuntimeError) as error:  # must not hide the program's own error
+                parts.append(f'<p class="faint">No graph: {escape(error)}</p>')
+    parts += map(lines_html, trace.refusals)
+    if trace.gaps:
+        parts.append(style.box("", incomplete(trace.gaps)))
+    clean = "No conflict: the trace saw no write that changed a gradient."
+    return "".join(parts) or style.box("good", clean)
+
+
+def findings_page(title: str, summary: str, body: str) -> str:
+    """One file, which loads nothing."""
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    content = style.page(f"<h1>{escape(title)}</h1><p>{escape(summary)}</p>{body}")
+    look = "max-width: 60em; margin: 1em auto; padding: 0 1em"
+    return (
+        f'<!doctype html><html lang="en"><head>{head}<title>{escape(title)}</title></head>'
+        f'<body style="{look}">{content}</body></html>'
+    )

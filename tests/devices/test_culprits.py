@@ -1,0 +1,192 @@
+"""What is said of a DataParallel program that is wrong, and of one that is right."""
+
+import re
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import attempt, corpus
+from torch import nn
+from torch.nn.utils import prune
+
+from gradclinic import device_map, gpus, trace
+
+CASES = {path.stem: runpy.run_path(str(path)) for path in corpus("parallel")}
+LOUD = [name for name, case in CASES.items() if "CULPRIT" in case and case["EXPECT"]]
+SILENT = [name for name, case in CASES.items() if "build" in case and not case["EXPECT"]]
+
+
+@pytest.fixture
+def two():
+    """Real ones, where there are two."""
+    with gpus(2):
+        yield
+
+
+def note_of(program):
+    plain, error = attempt(program)[1], attempt(program, watched := trace())[1]
+    assert type(error) is type(plain) and not watched.fault, watched.fault
+    assert str(error).strip().splitlines()[-1] == str(plain).strip().splitlines()[-1]
+    (note,) = error.__notes__
+    assert note in str(watched)
+    return " ".join(note.split())
+
+
+def findings(model, *args):
+    return device_map(nn.DataParallel(model.cuda(), device_ids=[0, 1]), *args).findings
+
+
+class Net(nn.Linear):
+    """`body(self, ...)` is its forward pass."""
+
+    def __init__(self, body):
+        super().__init__(4, 4)
+        self.body, self.calls, self.seen = body, 0, []
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x, *more):
+        return self.body(self, super().forward(x), *more)
+
+
+@pytest.mark.parametrize("name", LOUD)
+def test_an_error_names_its_culprit(two, name):
+    assert re.search(CASES[name]["CULPRIT"], note_of(CASES[name]["broken"]))
+
+
+def input_never_moved():
+    layer = nn.Linear(4, 4).cuda()
+    images = torch.ones(2, 4)
+    layer(images)
+
+
+def made_in_forward():
+    def body(self, h):
+        state = torch.zeros(4)
+        return h + state
+
+    nn.DataParallel(Net(body).cuda(), device_ids=[0, 1])(torch.ones(4, 4))
+
+
+def stored_method():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return self.finish(x)
+
+    model = Model(4, 4).cuda()
+    model.finish = super(Model, model).forward
+    nn.DataParallel(model, device_ids=[0, 1])(torch.ones(4, 4))
+
+
+def lengths_moved():
+    def body(self, h, lengths):
+        return nn.utils.rnn.pack_padded_sequence(h, lengths, batch_first=True).data
+
+    nn.DataParallel(Net(body).cuda(), device_ids=[0, 1])(torch.ones(2, 3, 4), torch.tensor([3, 2]))
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        (input_never_moved, r"`images` is on cpu.*assigned.*images = torch.ones"),
+        (lambda: nn.Linear(4, 4)(torch.ones(4).cuda()), "The model's `weight` is on cpu"),
+        (made_in_forward, r"`state` is on cpu.*state = torch.zeros.*device=x.device"),
+        (stored_method, "`finish` is a stored method"),
+        (lengths_moved, r"Scatter moved `argument 1` from the CPU"),
+        (CASES["module_not_on_first_device"]["broken"], "`weight` is on cuda:1"),
+    ],
+)
+def test_more_errors(two, program, words):
+    assert re.search(words, note_of(program))
+
+
+def test_the_note_is_there_inside_the_block_whichever_is_entered_first():
+    with trace(), gpus(2, virtual=True):
+        assert "`images`" in attempt(input_never_moved)[1].__notes__[0]
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_a_silent_fault_is_found_and_its_fix_is_left_alone(two, name):
+    def findings(bug):
+        model, args, kwargs = CASES[name]["build"](bug)
+        return device_map(model, *args, **kwargs).findings
+
+    [found] = findings(True)
+    assert re.search(CASES[name]["CULPRIT"], found)
+    if name == "buffer_rebound_in_forward":  # an update in place survives, but only replica 0's
+        assert findings(False) == ["The buffer `level` is updated from the first shard alone."]
+    else:
+        assert findings(False) == []
+
+
+def counting(self, h):
+    self.calls += 1
+    return h
+
+
+def hooked():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    model[1].register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: Net(counting), "gives `calls` a new value, and that is lost"),
+        (lambda: Net(lambda self, h: self.seen.append(len(h)) or h), "All replicas share `seen`"),
+        (lambda: Net(lambda self, h: h + 0 * self.level.add_(len(h))), "`level`.*first shard"),
+        (lambda: nn.Sequential(nn.Dropout(), nn.Softmax(0), nn.Tanh()), r"`1` \(Softmax\)"),
+        (lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), r"BatchNorm \(`1`\).*3 and 3"),
+        (lambda: Net(lambda self, h: h.T), "dimension that is not the batch"),
+        (hooked, "A hook on `1`"),
+    ],
+)
+def test_more_silent_faults(two, build, words):
+    (found,) = findings(build(), torch.randn(6, 4))
+    assert re.search(words, found)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Net(lambda self, h: F.dropout(h, training=self.training)),
+        lambda: Net(lambda self, h: h.square().mean()),
+        lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
+        lambda: nn.Sequential(nn.Flatten(), nn.BatchNorm1d(12)).eval(),
+        lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+        lambda: prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5),
+    ],
+)
+def test_a_right_model_is_not_accused(two, build):
+    model = build().cuda()
+    model.unused = torch.ones(1).cuda()
+    picture = device_map(nn.DataParallel(model, device_ids=[0, 1]), torch.randn(6, 3, 4))
+    assert picture.findings == [] and "left behind" not in str(picture)
+
+
+def test_the_model_and_the_random_state_are_left_as_they_were(two):
+    def body(self, h):
+        self.calls += 1
+        self.seen.append(1)
+        self.level += 1
+        self.fresh = h
+        return F.dropout(h)
+
+    model, x = Net(body).cuda(), torch.randn(6, 4)
+    before, state = dict(vars(model)), torch.get_rng_state()
+    assert findings(model, x)
+    assert vars(model) == before and (model.calls, model.seen, model.level) == (0, [], 0)
+    assert torch.equal(torch.get_rng_state(), state) and model.training
+    assert not model._forward_hooks and model.weight.grad is None
+
+
+def test_what_data_parallel_refuses_is_shown_and_not_raised(two):
+    model, args, _ = CASES["packed_sequence_as_input"]["build"](True)
+    assert "batch_sizes" in str(device_map(model, *args))
+    lazy = nn.LazyLinear(2, device="cuda")
+    assert "uninitialized" in str(device_map(lazy, torch.ones(4, 3)))
+    assert lazy.has_uninitialized_params()
