@@ -1,6 +1,10 @@
 """`--gpu`, the run that a GPU runner makes, and the claims that follow a notebook's cells."""
 
+import os
+
 import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # more threads stall each other on a busy machine
 
 
 def pytest_addoption(parser):

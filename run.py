@@ -8,6 +8,7 @@ python run.py stamp [URL]    write the badges, set-up cells and tables from thei
 
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,8 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TORCH = "torch==2.13.0"
+ANY_TORCH = "torch>=2.11"
+LONGEST_IN_TORCH = 171  # characters of a path in its Windows wheel
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 CUDA_INDEX = "https://download.pytorch.org/whl/cu130"
 
@@ -28,17 +31,33 @@ def works(*command, quiet=False):
         return False
 
 
-def install_torch(python=PYTHON):
-    def pip(*arguments, quiet=False):
-        return works(python, "-m", "pip", "install", *arguments, quiet=quiet)
+def pip(python, *arguments, quiet=False):
+    """Python compiles what it imports, which is a small part of what pip would compile."""
+    return works(python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments, quiet=quiet)
 
+
+def install_torch(python=PYTHON):
+    """The release that the course is tested with, or else any that it supports."""
     if sys.platform == "darwin":
-        return pip(TORCH)
-    if works("nvidia-smi", "-L", quiet=True):  # PyPI's build has CUDA on Linux only
-        if os.name == "nt":
-            return pip(TORCH, "--index-url", CUDA_INDEX)
-        return pip(TORCH.replace("==", "===")) or pip(TORCH)  # with ==, pip prefers a +cpu build
-    return pip(f"{TORCH}+cpu", quiet=True) or pip(f"{TORCH}+cpu", "--index-url", CPU_INDEX)
+        choices = [[TORCH], [ANY_TORCH]]
+    elif not works("nvidia-smi", "-L", quiet=True):
+        cpu = ["--index-url", CPU_INDEX]
+        choices = [[f"{TORCH}+cpu"], [f"{TORCH}+cpu", *cpu], [ANY_TORCH, *cpu]]
+    elif os.name == "nt":  # PyPI's build has CUDA on Linux only
+        choices = [[each, "--index-url", CUDA_INDEX] for each in (TORCH, ANY_TORCH)]
+    else:  # with ==, pip prefers a +cpu build
+        choices = [[TORCH.replace("==", "===")], [TORCH], [ANY_TORCH]]
+    return any(pip(python, *choice, quiet=choice is not choices[-1]) for choice in choices)
+
+
+def why_it_failed(advice):
+    packages = str(VENV / "Lib" / "site-packages")
+    if sys.platform == "win32" and len(packages) + 1 + LONGEST_IN_TORCH >= 260:
+        advice += (
+            " WinError 206, or a file that is not found, means that torch's paths are too long "
+            "for Windows here. Move this folder to a short path, such as C:\\gradclinic."
+        )
+    return f"The install failed; pip's reason is above. {advice}"
 
 
 def set_up(extras):
@@ -48,15 +67,30 @@ def set_up(extras):
     usable = not installing.exists() and works(PYTHON, "-c", "import pip", quiet=True)
     if usable and installed.exists() and installed.read_text() == wanted:
         return
-    print("Setting up .venv. The first time, this takes a few minutes.", flush=True)
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        sys.exit(
+            "No torch that the course supports is built for Intel Macs. Use Colab: see "
+            "docs/installing.md. On Apple silicon, run this with an arm64 Python."
+        )
+    print("[1/3] Preparing .venv", flush=True)
     if not usable:
         if VENV.exists():
             shutil.rmtree(VENV)
         if not works(sys.executable, "-m", "venv", VENV):
             sys.exit("Could not make .venv. On Debian or Ubuntu, install python3-venv first.")
     installing.touch()
-    if not (install_torch() and works(PYTHON, "-m", "pip", "install", "-e", f".[{extras}]")):
-        sys.exit("The install failed; pip's reason is above. Run the command again to retry.")
+    pip(PYTHON, "pip>=23.3")  # older ones fail on PyTorch's index
+    print("[2/3] Installing torch, the largest download", flush=True)
+    if not install_torch():
+        sys.exit(
+            why_it_failed(
+                "If it finds no version of torch, there is none for this Python and system: use "
+                "Python 3.12, or Colab (docs/installing.md). If the network failed, try again."
+            )
+        )
+    print("[3/3] Installing JupyterLab and the course", flush=True)
+    if not pip(PYTHON, "-e", f".[{extras}]"):
+        sys.exit(why_it_failed("Run the command again to retry."))
     installed.write_text(wanted)
     installing.unlink()
 

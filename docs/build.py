@@ -1,6 +1,7 @@
 """Runs the notebooks, and builds them and the manual into build/site."""
 
 import json
+import os
 import re
 import runpy
 import shutil
@@ -58,6 +59,7 @@ def chart_script():
 
 
 def main(sphinx_options):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the kernels
     for folder in (SOURCE, SITE):
         shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "docs", SOURCE)

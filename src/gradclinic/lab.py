@@ -40,6 +40,9 @@ def open_course(folder: Path, jupyter_options: list[str]) -> int:
     if importlib.util.find_spec("jupyterlab") is None:
         print("JupyterLab is not installed. Run `pip install jupyterlab`.", file=sys.stderr)
         return 1
+    if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in jupyter_options:
+        print("You are root. If JupyterLab refuses to start, add --allow-root to your command.")
+    print("Starting JupyterLab.", flush=True)
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
     command += [f"--LabApp.default_url=/lab/tree/{FIRST}", *jupyter_options]
     settings = [str(Path(__file__).parent / "jupyter"), os.environ.get("JUPYTER_CONFIG_PATH")]

@@ -15,7 +15,7 @@ from torch.nn.parallel import comm
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-GPUS_NEEDED = {"real_gpu.txt": 1, "mock_gpu.txt": 1, "two_mock_gpus.txt": 2}
+GPUS_NEEDED = {"basics.txt": 1, "mock_gpu.txt": 1, "two_mock_gpus.txt": 2}
 
 
 def reloaded(tensor, **options):

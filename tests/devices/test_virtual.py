@@ -21,7 +21,8 @@ def two():
 
 
 @pytest.mark.parametrize("name", GPUS_NEEDED)
-def test_behaves_as_cuda_did(two, name):
+def test_the_outcomes_are_the_recorded_ones(two, name):
+    """basics.txt is the virtual GPUs' own output. The others were recorded on mock GPUs."""
     assert outcomes(name) == (ROOT / "tests/samples" / name).read_text(encoding="utf-8")
 
 

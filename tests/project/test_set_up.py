@@ -45,17 +45,17 @@ def runner(tmp_path):
 
 def installs(runner):
     lines, runner.ran[:] = list(runner.ran), []
-    return [line.partition("pip install ")[2] for line in lines if "pip install" in line]
+    return [line.partition("--no-compile ")[2] for line in lines if "pip install" in line]
 
 
 def test_it_installs_once_and_again_when_the_project_changes(runner):
     runner.set_up("test")
-    assert installs(runner)[1:] == ["-e .[test]"]
+    assert installs(runner)[::2] == ["pip>=23.3", "-e .[test]"]
     runner.set_up("test")
     assert installs(runner) == []
     (runner.ROOT / "pyproject.toml").write_text("changed")
     runner.set_up("test")
-    assert len(installs(runner)) == 2
+    assert len(installs(runner)) == 3
 
 
 def test_an_interrupted_install_starts_afresh(runner):
@@ -76,6 +76,7 @@ def test_which_torch_is_asked_for(runner, monkeypatch):
     assert installs(runner) == [
         "torch==2.13.0+cpu",
         f"torch==2.13.0+cpu --index-url {runner.CPU_INDEX}",
+        f"torch>=2.11 --index-url {runner.CPU_INDEX}",
     ]
     runner.failing.clear()
     runner.install_torch()
@@ -83,6 +84,32 @@ def test_which_torch_is_asked_for(runner, monkeypatch):
     runner.failing.append("===")
     runner.install_torch()
     assert installs(runner)[1:] == ["torch==2.13.0"]
+
+
+@pytest.mark.parametrize("system", ["linux", "darwin"])
+def test_another_release_stands_in_for_the_pin(runner, monkeypatch, system):
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(runner.platform, "machine", lambda: "arm64")
+    runner.failing.append("2.13.0")
+    runner.set_up("test")
+    assert installs(runner)[-2].startswith("torch>=2.11")
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "words"),
+    [
+        ("darwin", "x86_64", "Intel Macs. Use Colab"),
+        ("linux", "riscv64", "none for this Python and system.*Colab"),
+        ("win32", "AMD64", "WinError 206.*short path"),
+    ],
+)
+def test_where_torch_cannot_be_had_it_says_why(runner, monkeypatch, system, machine, words):
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(runner.platform, "machine", lambda: machine)
+    runner.VENV = runner.ROOT / ("long" * 20)
+    runner.failing.append("--no-compile torch")
+    with pytest.raises(SystemExit, match=words):
+        runner.set_up("test")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")

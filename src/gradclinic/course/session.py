@@ -8,12 +8,14 @@ from typing import TypeVar
 
 import torch
 
-from ..devices.gpus import hold
+from ..devices.gpus import Gpus, hold
+from ..devices.hardware import has_real_gpus
 from ..explain.labels import error_text
 from ..places import ipython_shell
 from ..render import style
 from ..render.report import error_html, lines_html
 from .outcome import IN_PLACE
+from .threads import limit_threads
 from .tracebacks import traceback_of
 
 Item = TypeVar("Item")
@@ -37,9 +39,12 @@ def setup(*, gpus: int | None = None) -> torch.device:
 
     With `gpus`, every later cell has that many: real ones if there are enough, else virtual ones.
     """
+    limit_threads()
+    if not Gpus._open:
+        has_real_gpus(1)  # tries them, before virtual ones stand in the way
     held = hold(gpus)
     torch.manual_seed(0)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if Gpus._open or has_real_gpus(1) else "cpu")
     if device.type == "cuda":  # coarse or varying rounding would drown the gradient comparisons
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     if shell := ipython_shell():

@@ -11,15 +11,9 @@ from .._torch.autograd import require_supported_torch
 from .._torch.patching import installed, patched
 from .._torch.tensors import quiet
 from . import gradients
+from .hardware import has_real_gpus, real_gpu_count
 from .labels import CPU, Machine, device_name, say
 from .mode import DeviceMode
-
-_has_cuda, _device_count = torch.cuda.is_available, torch.cuda.device_count  # before any stand-in
-
-
-def _real_gpu_count() -> int:
-    """A driver that is too old for this torch still counts its GPUs, and can run nothing."""
-    return _device_count() if _has_cuda() else 0
 
 
 class Gpus:
@@ -102,11 +96,10 @@ def gpus(n: int, *, virtual: bool | None = None, legacy_broadcast: bool = False)
     if not 1 <= n <= 64:
         raise ValueError(f"n is the number of GPUs, from 1 to 64, but got {n}.")
     if virtual is None:
-        held = Gpus._held
-        virtual = legacy_broadcast or bool(held and held.virtual) or _real_gpu_count() < n
+        virtual = legacy_broadcast or bool(Gpus._open) or not has_real_gpus(n)
     elif not virtual and legacy_broadcast:
         raise ValueError("legacy_broadcast=True is a re-creation, so it needs virtual GPUs.")
-    elif not virtual and (real := _real_gpu_count()) < n:
+    elif not virtual and (real := real_gpu_count()) < n:
         raise RuntimeError(f"virtual=False asks for {n} real GPUs, and there are {real}.")
     require_supported_torch()
     return Gpus(n, bool(virtual), legacy_broadcast)
