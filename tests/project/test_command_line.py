@@ -86,7 +86,8 @@ def test_gpus_threads_and_a_file_that_is_edited_meanwhile(tmp_path):
     assert (done.returncode, done.stdout) == (3, "3\n") and "y.data.zero_()" in done.stderr
 
 
-def test_what_pytest_captured_is_repeated_and_the_report_is_one_safe_page(tmp_path):
+def test_what_pytest_captured_is_repeated_and_the_report_is_one_safe_page(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     body = "    y = torch.ones(2, requires_grad=True).exp()  # <script>\n"
     body += "    y.data.zero_()\n    y.sum().backward()\n"
     (tmp_path / "test_it.py").write_text(f"import torch\ndef test_mine():\n{body}")

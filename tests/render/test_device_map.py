@@ -12,10 +12,14 @@ class Careless(nn.Module):
         super().__init__()
         self.head, self.lstm = nn.Linear(2, 2), nn.LSTM(2, 2)
         self.mask, self.layers = torch.ones(2).cuda(), [nn.Linear(2, 2).cuda()]
-        self.method, self.closure, self.harmless = self.forward, lambda x: self.head(x), torch.relu
+        self.method, self.closure, self.harmless = (
+            self.head.forward,
+            lambda x: self.head(x),
+            torch.relu,
+        )
 
     def forward(self, x):
-        return self.head(x) * self.mask
+        return self.closure(self.layers[0](self.method(self.head(x) * self.mask)))
 
 
 def test_shards_idle_devices_and_the_gather():

@@ -1,6 +1,8 @@
 """Programs that a tracer could crash, slow down for good or change."""
 
+import collections
 import contextlib
+import gc
 import itertools
 import linecache
 import sys
@@ -90,14 +92,16 @@ def test_torchs_warnings_name_the_same_lines(action, block):
 
 def interrupted(moment):
     """Enter and leave a block, with an interrupt at that step of ours. Whether it came."""
-    steps = itertools.count()
+    steps, visits = itertools.count(), collections.Counter()
 
     def interrupt(frame, event, argument):
         if "gradclinic" not in frame.f_globals.get("__name__", ""):
             return None
         # Python never handles a signal between the end of a `with` block and its lock's release.
         holds_a_lock = "with _lock" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        if event in ("call", "line") and not holds_a_lock and next(steps) == moment:
+        visits[place := (frame.f_code, frame.f_lineno, event)] += 1
+        is_new = visits[place] <= 2  # further rounds of a loop add nothing
+        if event in ("call", "line") and is_new and not holds_a_lock and next(steps) == moment:
             raise KeyboardInterrupt
         return interrupt
 
@@ -114,8 +118,10 @@ def interrupted(moment):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_an_interrupt_at_any_moment_of_entering_or_leaving():
+def test_an_interrupt_at_any_moment_of_entering_or_leaving(request):
     before = torch_state()
+    gc.freeze()  # each report searches the heap for names
+    request.addfinalizer(gc.unfreeze)
     for moment in itertools.count():
         trace = interrupted(moment)
         assert torch_state() == before and not torch._C._is_torch_function_all_disabled(), moment

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -275,3 +276,11 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
     finally:
         for hooks in reversed(lifted):
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def end_checkpoints(error: BaseException) -> None:
+    """Torch 2.11 keeps a checkpoint's hooks in force for as long as an error from inside lives."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        where = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if where == ("torch.utils.checkpoint", "checkpoint") and "gen" in frame.f_locals:
+            frame.f_locals["gen"].close()

@@ -155,6 +155,8 @@ class Trace:
 
     @Exit
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None:
+            autograd.end_checkpoints(error)
         self._close(self._blocks[-1])
         self.explain(error)
         self._announce()
