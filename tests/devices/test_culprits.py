@@ -50,8 +50,11 @@ class Net(nn.Linear):
 
 
 @pytest.mark.parametrize("name", LOUD)
-def test_an_error_names_its_culprit(two, name):
-    assert re.search(CASES[name]["CULPRIT"], note_of(CASES[name]["broken"]))
+def test_an_error_names_its_culprit(name):
+    # Whether these two fail depends on the replicas' order, which only virtual GPUs fix.
+    is_a_race = name.startswith(("hook_features", "position_table"))
+    with gpus(2, virtual=is_a_race or None):
+        assert re.search(CASES[name]["CULPRIT"], note_of(CASES[name]["broken"]))
 
 
 def input_never_moved():

@@ -113,7 +113,7 @@ def of_mismatch(frames: Frames, made_at: Callable[[Tensor], Site | None]) -> Cul
     ]
     if not calls:
         return _misplaced_model(frames)
-    variables = calls[0].f_locals
+    variables, frames = calls[0].f_locals, frames[frames.index(calls[0]) :]
     operands = tensors_in((*variables["args"], *(variables["kwargs"] or {}).values()))
     places = [device_of(each) for each in operands]
     if len(set(places)) < 2:

@@ -24,7 +24,7 @@ from .._torch.tensors import (
     version_of,
     versions_of,
 )
-from ..places import LIBRARY, USER, is_ours, origins, stack
+from ..places import GENERATED, LIBRARY, USER, is_ours, origins, stack
 from ..records import FOREIGN_WRITE, Route, Site
 from . import lines
 from .errors import Errors
@@ -303,6 +303,10 @@ class TracingMode(Mode):
         return result
 
     def on_new_node(self, node: Node) -> None:
+        with self.guard:
+            autograd.inputs_of(node)  # Python has now touched it
+            if origins[sys._getframe(1).f_code.co_filename] == GENERATED:
+                self.locator.locate("")  # notes compiled code, which torch 2.16 runs without modes
         if (function := autograd.custom_function(node)) and not self._stands_aside():
             with self.guard:
                 self.saves.runs_user_code |= not is_torchs_own(function)
