@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 pytestmark = pytest.mark.gpu
 # On a GPU these two have no fault, since moving a tensor to or from the CPU copies it.
 CPU_ONLY = ("numpy_batch_buffer_refilled", "detached_alias_rescaled_for_logging")
+CPU_ONLY += ("fsdp_ordinary_training_step",)  # its mesh is the CPU
 
 
 @pytest.mark.parametrize("path", corpus("loud", "silent", "clean"), ids=lambda path: path.stem)
