@@ -16,6 +16,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 from torch.utils.checkpoint import checkpoint
 
 GPUS_NEEDED = {"basics.txt": 1, "mock_gpu.txt": 1, "two_mock_gpus.txt": 2}
+# Whether these cases fail depends on the replicas' order, which only virtual GPUs fix.
+RACES = ("hook_features_meet_loss_on_other_device", "position_table_cached_in_shared_dict")
 
 
 def reloaded(tensor, **options):

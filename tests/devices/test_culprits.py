@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
+from behaviours import RACES
 from support import attempt, corpus
 from torch import nn
 from torch.nn.utils import prune
@@ -51,9 +52,7 @@ class Net(nn.Linear):
 
 @pytest.mark.parametrize("name", LOUD)
 def test_an_error_names_its_culprit(name):
-    # Whether these two fail depends on the replicas' order, which only virtual GPUs fix.
-    is_a_race = name.startswith(("hook_features", "position_table"))
-    with gpus(2, virtual=is_a_race or None):
+    with gpus(2, virtual=name in RACES or None):
         assert re.search(CASES[name]["CULPRIT"], note_of(CASES[name]["broken"]))
 
 

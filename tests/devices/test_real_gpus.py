@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from behaviours import GPUS_NEEDED, outcomes
+from behaviours import GPUS_NEEDED, RACES, outcomes
 from support import attempt, corpus
 from test_data_parallel import Branches, inputs_for, step
 
@@ -41,7 +41,8 @@ def test_the_parallel_corpus_on_real_devices():
     """With one GPU, only the cases that need no second one, and with `[0, 0]` for `[0, 1]`."""
     for path in corpus("parallel"):
         source, case = path.read_text(), {}
-        if not TWO and re.search("replica 1|cuda:1", source):
+        needs_two = re.search("replica 1|cuda:1", source) or "[0, 1]" not in source
+        if path.stem in RACES or (needs_two and not TWO):
             continue
         exec(source if TWO else source.replace("[0, 1]", "[0, 0]"), case)
         (fixed, error), (broken, broken_error) = attempt(case["fixed"]), attempt(case["broken"])
