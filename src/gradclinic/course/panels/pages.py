@@ -118,14 +118,10 @@ def _program(outcome: Outcome, base: Outcome, raised: int | None) -> str:
         if tag != "equal":
             rows += [(None, line, "removed") for line in theirs[start:end]]
         for number in range(first + 1, last + 1):
-            mark = "added" if tag != "equal" else "raised" if number == raised else ""
+            mark = "" if tag == "equal" else "added"
             rows.append((number, ours[number - 1], "raised" if number == raised else mark))
-    other = (
-        "the failing state"
-        if base.verdict == FAIL
-        else "the wrong state"
-        if base.verdict == WRONG
-        else "the first state"
+    other = {FAIL: "the failing state", WRONG: "the wrong state"}.get(
+        base.verdict, "the first state"
     )
     title = "The program" + f". Lines with + and − differ from {other}" * (ours != theirs)
     return f'<div class="faint">{title}.</div>{code_html(rows)}'

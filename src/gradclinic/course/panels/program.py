@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import copy
 import inspect
 import itertools
 import linecache
@@ -59,9 +58,7 @@ def program_for(function: Callable[..., Any], state: dict[str, Any]) -> Program:
     name = getattr(definition, "name", "state")
     while name in {*values, *bound.arguments}:
         name += "_"
-    body = copy.deepcopy(
-        definition.body if isinstance(definition.body, list) else [ast.Return(definition.body)]
-    )
+    body = definition.body if isinstance(definition.body, list) else [ast.Return(definition.body)]
     rebound, known, prelude = _rebound(body), {}, []
     for option, value in bound.arguments.items():
         spelling = _spelling(value, function.__globals__, rebound | {*bound.arguments, *values})

@@ -1,7 +1,6 @@
 """Cuts a function's body down to what one set of option values runs."""
 
 import ast
-import copy
 import textwrap
 from typing import Any
 
@@ -23,7 +22,8 @@ def _truth(node: ast.expr) -> bool | None:
 
 def _with_equality(node: ast.expr) -> ast.expr:
     """Python warns about `"a" is None`, so an `is` is settled here."""
-    node = copy.deepcopy(node)
+    # Not a deepcopy. All trees share one `Load`, and IPython's tracebacks hang a whole file on it.
+    node = ast.parse(ast.unparse(node), mode="eval").body
     for part in ast.walk(node):
         if isinstance(part, ast.Compare) and isinstance(part.ops[0], (ast.Is, ast.IsNot)):
             same = ast.dump(part.left) == ast.dump(part.comparators[0])
