@@ -102,6 +102,66 @@ def test_more_errors(two, program, words):
     assert re.search(words, note_of(program))
 
 
+class Recurrent(nn.GRU):
+    def __init__(self, batch_first, turn=False):
+        super().__init__(3, 5, 2, batch_first=batch_first)
+        self.turn = turn
+
+    def forward(self, x, h=None):
+        return super().forward(x, h.transpose(0, 1).contiguous() if self.turn else h)[0]
+
+
+def parallel(model, dim=0):
+    return nn.DataParallel(model.cuda(), device_ids=[0, 1], dim=dim)
+
+
+def test_a_hidden_state_is_told_where_its_batch_goes(two):
+    model, x, h = Recurrent(True).cuda(), torch.randn(4, 6, 3).cuda(), torch.randn(2, 4, 5).cuda()
+    note, right = note_of(lambda: parallel(model)(x, h)), model(x, h)
+    assert "pass `h.transpose(0, 1)`" in note and "dim=" not in note
+    model.turn = True
+    torch.testing.assert_close(parallel(model)(x, h.transpose(0, 1)), right, atol=1e-3, rtol=0)
+
+
+def test_time_first_arguments_are_told_of_dim(two):
+    model, x, h = Recurrent(False).cuda(), torch.randn(6, 4, 3).cuda(), torch.randn(2, 4, 5).cuda()
+    note = note_of(lambda: parallel(model)(x, h))
+    assert "give DataParallel `dim=1`" in note and "transpose" not in note.partition("ask")[2]
+    torch.testing.assert_close(parallel(model, dim=1)(x, h), model(x, h), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_cut_through_time_is_called_that(two, batch_first):
+    model, x, time = Recurrent(batch_first), torch.randn(6, 4, 3), int(batch_first)
+    (found,) = device_map(parallel(model, dim=time), x).findings
+    assert f"reads dimension {time} as time" in found
+    assert device_map(parallel(model, dim=1 - time), x).findings == []
+
+
+def test_the_first_argument_is_not_taken_for_the_batch(two):
+    model = Net(lambda self, table, x: x @ table)
+    note = note_of(lambda: parallel(model)(torch.ones(6, 4), torch.ones(8, 6)))
+    assert "`x` from (6, 4) to (3, 4) and `argument 1` from (8, 6) to (4, 6)" in note
+    assert "batch's" not in note
+
+
+@pytest.mark.parametrize(
+    ("items", "words"),
+    [(list("abcd"), "got all 4"), ([torch.ones(6)] * 4, "got a part of each tensor")],
+)
+def test_a_list_of_samples_is_named(two, items, words):
+    model = Net(lambda self, h, items: h.view(len(items), 4))
+    note = note_of(lambda: parallel(model)(torch.ones(4, 4), items))
+    assert "`argument 1` is a list" in note and words in note
+
+
+def test_a_guess_does_not_hide_what_is_known(two):
+    model = Net(lambda self, h, scales: h + self.table)
+    model.table = torch.ones(4).cuda()
+    note = note_of(lambda: parallel(model)(torch.ones(4, 4), [torch.ones(6), torch.ones(8)]))
+    assert "`table` is on cuda:0" in note and "Scatter" not in note
+
+
 def test_the_note_is_there_inside_the_block_whichever_is_entered_first():
     with trace(), gpus(2, virtual=True):
         assert "`images`" in attempt(input_never_moved)[1].__notes__[0]

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -35,10 +35,19 @@ def contents(path: str, value: Any, depth: int = 4) -> Iterator[tuple[str, Any]]
         yield from contents(path + key, item, depth - 1)
 
 
-def left_behind(model: nn.Module) -> Iterator[LeftBehind]:
+def inside(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Also the attributes of an ordinary object, into which scatter does not look."""
+    for path, item in contents(name, value):
+        yield path, item
+        if not isinstance(item, (Tensor, nn.Module, type)) and not callable(item):
+            for key, attribute in list(getattr(item, "__dict__", {}).items())[:32]:
+                yield from contents(f"{path}.{key}", attribute, 2)
+
+
+def left_behind(model: nn.Module, seen_in_use: Iterable[str] = ()) -> Iterator[LeftBehind]:
     """Those that a forward pass can get at."""
     uses = {kind: _used_by_forward(kind) for kind in set(map(type, model.modules()))}
-    used = set().union(*uses.values())
+    used = set(seen_in_use).union(*uses.values())
     by_any_name = any(
         "getattr" in names and not kind.__module__.startswith("torch.")
         for kind, names in uses.items()

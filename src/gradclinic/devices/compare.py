@@ -160,13 +160,28 @@ def _first_to_differ(model: nn.Module, one: Run, several: Run) -> str:
         calls = list(zip(*(shards[device] for device in sorted(shards))))
         same = len(calls) == len(wholes) and all(map(_make_up, map(list, calls), wholes))
         if not same:
-            kind = type(model.get_submodule(name)).__name__
+            module = model.get_submodule(name)
+            kind = type(module).__name__
             layer = f"`{name}` ({kind})" if name else f"the model's own `forward` ({kind})"
-            return (
-                f"The first module that differs is {layer}. It, or the code just before it, "
-                "depends on the other rows of the batch, and a replica has only its own."
+            why = (calls and wholes and _cut_in_time(module, calls[0], wholes[0])) or (
+                "It, or the code just before it, depends on the other rows of the batch, and a "
+                "replica has only its own."
             )
+            return f"The first module that differs is {layer}. {why}"
     return "Each replica is right, but gather joins them along a dimension that is not the batch."
+
+
+def _cut_in_time(module: nn.Module, shards: tuple[Tensor, ...], whole: Tensor) -> str:
+    if not isinstance(module, (nn.RNNBase, nn.MultiheadAttention)) or whole.dim() != 3:
+        return ""
+    time = int(module.batch_first)
+    if sum(shard.size(time) for shard in shards) != whole.size(time):
+        return ""
+    return (
+        f"With `batch_first={module.batch_first}` it reads dimension {time} as time, and each "
+        "replica got only a stretch of that. Make DataParallel's `dim` and the layer's "
+        "`batch_first` both fit where your batch is."
+    )
 
 
 def _batch_norms(ran: dict[str, nn.Module], rows: list[int]) -> Iterator[str]:

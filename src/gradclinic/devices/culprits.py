@@ -1,26 +1,22 @@
-"""Works out which tensor or argument is behind a device error, or an error under DataParallel.
+"""Works out which tensor is behind a device error.
 
 It looks only once something has raised, at the frames that were running.
 """
 
-import contextlib
 import linecache
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.parallel.scatter_gather import scatter
 
 from .._torch.patching import MODULE_CALL, replica_of
 from .._torch.tensors import quiet, storage_of, tensors_in
-from ..explain.labels import listed
 from ..places import LIBRARY, USER, is_ours, origins
 from ..records import Site
-from .attributes import contents, left_behind
+from .attributes import inside, left_behind
 from .gpus import device_of
-from .step import named_arguments
 
 MISMATCH = re.compile(
     r"same device|should be the same|same GPU|different GPUs|to be on (the )?(same|GPU|CPU|device)"
@@ -33,14 +29,6 @@ class Culprit(NamedTuple):
     what: str
     sites: list[tuple[str, Site]]
     fix: str
-
-
-class Split(NamedTuple):
-    """One DataParallel call's arguments by name: as given, and as each replica got them."""
-
-    given: dict[str, Any]
-    shards: list[dict[str, Any]]
-    dim: int
 
 
 def _site(frame: FrameType, line: int | None = None) -> Site:
@@ -69,15 +57,6 @@ def _holds(value: Any, tensor: Tensor) -> bool:
     )
 
 
-def _inside(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Also the attributes of an ordinary object, into which scatter does not look."""
-    for path, item in contents(name, value):
-        yield path, item
-        if not isinstance(item, (Tensor, nn.Module, type)) and not callable(item):
-            for key, attribute in list(getattr(item, "__dict__", {}).items())[:32]:
-                yield from contents(f"{path}.{key}", attribute, 2)
-
-
 def _name(tensor: Tensor, frames: Frames) -> tuple[str, Tensor, FrameType] | None:
     """The user's name for it. For one that has none, a tensor on its line and its device."""
     for frame in own_frames(frames)[:1]:
@@ -88,7 +67,7 @@ def _name(tensor: Tensor, frames: Frames) -> tuple[str, Tensor, FrameType] | Non
             (path, item, name in words)
             for name in names
             if not name.startswith("_") and not isinstance(scope[name], ModuleType)
-            for path, item in _inside(name, scope[name])
+            for path, item in inside(name, scope[name])
             if isinstance(item, Tensor)
         ]
         same = [each for each in found if _holds(each[1], tensor)]
@@ -163,8 +142,8 @@ def of_mismatch(frames: Frames, made_at: Callable[[Tensor], Site | None]) -> Cul
 
 def _left_behind(stray: Tensor, model: nn.Module, frames: Frames, home: str) -> Any:
     """The attribute that is the tensor, or else one that the running code has used."""
-    candidates = [each for each in left_behind(model) if each.device != home]
     used = {name for frame in own_frames(frames) for name in frame.f_code.co_names}
+    candidates = [each for each in left_behind(model, used) if each.device != home]
     exact = (each for each in candidates if _holds(each.item, stray))
     near = (each for each in candidates if each.attribute in used)
     return next(exact, None) or next((e for e in near if e.device == device_of(stray)), None)
@@ -179,87 +158,4 @@ def _misplaced_model(frames: Frames) -> Culprit | None:
                 what = f"`{path}` is on {device_of(each)}, and DataParallel copies from {home}."
                 fix = f'Call `.to("{home}")` on the model, or put its device first in `device_ids`.'
                 return Culprit(what, refused_at(frames), fix)
-    return None
-
-
-def of_split(split: Split, replica: int, error: Exception) -> list[tuple[str, str]]:
-    """What scatter did to this replica's arguments that may be to blame, each with its fix."""
-    shard, found = split.shards[replica], []
-    if missing := [f"`{name}`" for name in split.given if name not in shard]:
-        kept = ", ".join(f"`{name}`" for name in shard)
-        what = (
-            f"The batch has fewer rows than there are devices, so this replica got no "
-            f"{', '.join(missing)}. It ran because {kept} was copied to every device."
-        )
-        return [(what, "Pass all arguments by position, or drop the short batch (`drop_last`).")]
-    whole = {
-        path: item for name, value in split.given.items() for path, item in contents(name, value)
-    }
-    sizes = [_rows(item, split.dim) for item in whole.values() if _rows(item, split.dim)]
-    for path, item in (pair for name, value in shard.items() for pair in contents(name, value)):
-        before = whole.get(path)
-        if isinstance(item, Tensor) and isinstance(before, Tensor):
-            if _rows(before, split.dim) != sizes[0]:
-                what = f"Scatter cut `{path}` from {tuple(before.shape)} to {tuple(item.shape)}"
-                fix = "Make it a buffer, build it inside `forward`, or give it a batch dimension."
-                found.append((f"{what}, though it has not the batch's {sizes[0]} rows.", fix))
-            elif device_of(before) == "cpu" and _wanted_on_cpu(path, item, str(error)):
-                what = f"Scatter moved `{path}` from the CPU to {device_of(item)}."
-                found.append((what, "Call `.cpu()` on it inside `forward`."))
-        elif any(isinstance(each, Tensor) for _, each in _inside(path, item)):
-            what = f"`{path}` is a {type(item).__name__}, into which scatter does not look."
-            fix = "Pass its tensors as arguments, or in a dict, a list or a named tuple."
-            found.append((f"{what} Every replica got all of it, where it was.", fix))
-    return found
-
-
-def _wanted_on_cpu(path: str, tensor: Tensor, message: str) -> bool:
-    if "'lengths' argument should be a 1D CPU" in message:
-        return tensor.dim() == 1 and not tensor.is_floating_point()
-    return bool(re.search(rf"\b{re.escape(path)}\b.*CPU", message))
-
-
-def summary(split: Split, replica: int) -> str:
-    pairs = (
-        pair for name, value in split.shards[replica].items() for pair in contents(name, value)
-    )
-    shapes = [f"`{path}` {tuple(item.shape)}" for path, item in pairs if isinstance(item, Tensor)]
-    given = listed(shapes, 5) or "no tensor"
-    return f"Scatter cuts along dimension {split.dim}, and gave this replica {given}."
-
-
-def _rows(item: Any, dim: int) -> int:
-    return item.size(dim) if isinstance(item, Tensor) and -item.dim() <= dim < item.dim() else 0
-
-
-def of_scatter(module: nn.Module, args: Any, kwargs: Any, devices: Any, dim: int) -> Culprit | None:
-    for name, value in named_arguments(module, args, kwargs).items():
-        with contextlib.suppress(Exception):
-            scatter(value, devices, dim)
-            continue
-        kind = type(value).__name__
-        fix = f"Give it a dimension {dim} of the batch's size, or pass a Python number."
-        if not isinstance(value, Tensor):
-            fix = "Pass plain tensors, such as a padded batch, and build it inside `forward`."
-        return Culprit(f"Scatter cannot split `{name}`, a {kind}, along dimension {dim}.", [], fix)
-    return None
-
-
-def of_gather(outputs: list[Any], dim: int) -> Culprit | None:
-    parts = [dict(contents("output", output)) for output in outputs]
-    for path, first in parts[0].items():
-        each = [part.get(path) for part in parts]
-        if first is not None and not isinstance(first, Tensor):
-            what = f"`{path}` is a {type(first).__name__}, and gather can join only tensors."
-            return Culprit(
-                what, [], "Return it as a tensor on the replica's device, or leave it out."
-            )
-        shapes = [tuple(item.shape) if isinstance(item, Tensor) else None for item in each]
-        if len({shape and shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
-            what = f"`{path}` has the shapes {listed(list(map(str, shapes)), 4)} in the replicas."
-            fix = (
-                f"Only dimension {dim} may differ. Pad each to a size that the batch decides, "
-                "as `total_length=` does in `pad_packed_sequence`."
-            )
-            return Culprit(f"{what} Gather cannot join them.", [], fix)
     return None

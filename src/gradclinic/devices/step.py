@@ -250,9 +250,9 @@ def _sizes(named: dict[str, Any], dim: int) -> dict[str, int]:
 
 
 def odd_arguments(step: Step) -> list[str]:
-    batch = next(iter(step.sizes.values()), 0)
+    first, batch = next(iter(step.sizes.items()), ("", 0))
     return [
-        f"Scatter also cuts `{path}`, which has {size} rows where the batch has {batch}."
+        f"Scatter also cuts `{path}`, which has {size} rows where `{first}` has {batch}."
         for path, size in step.sizes.items()
         if size != batch
     ]

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..devices import culprits
-from ..devices.culprits import Culprit, Split
+from ..devices import culprits, splitting
+from ..devices.culprits import Culprit
 from ..devices.step import calling_module, named_arguments
 from ..places import frames_of
 from .errors import Errors
@@ -33,7 +33,7 @@ class ParallelWatch:
             shards = run(args, kwargs, devices, dim)
         except Exception as error:
             self._errors.blame(
-                error, lambda: culprits.of_scatter(module, args, kwargs or {}, devices, dim)
+                error, lambda: splitting.of_scatter(module, args, kwargs or {}, devices, dim)
             )
             raise
         self._thread.scattered = (module, args, kwargs or {}, dim) if len(devices) > 1 else None
@@ -82,15 +82,12 @@ class ParallelWatch:
 
         def find() -> Culprit | None:
             each = [named_arguments(module, *pair) for pair in zip(shards, keywords)]
-            split = Split(named_arguments(module, args, kwargs), each, dim)
-            sites, found = (
-                culprits.refused_at(frames_of(own)),
-                culprits.of_split(split, number, own),
-            )
-            if found:
-                return Culprit(" ".join(w for w, _ in found), sites, " ".join(f for _, f in found))
-            fix = "If it runs on one device, look for what assumes the whole batch."
-            return None if notes else Culprit(culprits.summary(split, number), sites, fix)
+            split = splitting.Split(named_arguments(module, args, kwargs), each, dim)
+            found = splitting.of_split(split, number, own)
+            if not found and notes:
+                return None
+            whats, fixes = zip(*found or splitting.guesses(split, number))
+            return Culprit(" ".join(whats), culprits.refused_at(frames_of(own)), " ".join(fixes))
 
         self._errors.blame(error, find)
         if not self._errors.has_explained(error):
@@ -101,5 +98,5 @@ class ParallelWatch:
         try:
             return run(outputs, device, dim)
         except Exception as error:
-            self._errors.blame(error, lambda: culprits.of_gather(outputs, dim))
+            self._errors.blame(error, lambda: splitting.of_gather(outputs, dim))
             raise
