@@ -2,7 +2,9 @@
 
 import re
 import runpy
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,7 +94,7 @@ def lengths_moved():
     [
         (input_never_moved, r"`images` is on cpu.*assigned.*images = torch.ones"),
         (lambda: nn.Linear(4, 4)(torch.ones(4).cuda()), "The model's `weight` is on cpu"),
-        (made_in_forward, r"`state` is on cpu.*state = torch.zeros.*device=x.device"),
+        (made_in_forward, r"`state` is on cpu.*state = torch.zeros.*device=other.device"),
         (stored_method, "`finish` is a stored method"),
         (lengths_moved, r"Scatter moved `argument 1` from the CPU"),
         (CASES["module_not_on_first_device"]["broken"], "`weight` is on cuda:1"),
@@ -160,6 +162,42 @@ def test_a_guess_does_not_hide_what_is_known(two):
     model.table = torch.ones(4).cuda()
     note = note_of(lambda: parallel(model)(torch.ones(4, 4), [torch.ones(6), torch.ones(8)]))
     assert "`table` is on cuda:0" in note and "Scatter" not in note
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (lambda self, h: next(self.parameters()), "`parameters()` yields nothing"),
+        (lambda self, h: h + h.to("cuda:0"), "right for one replica only"),
+        (lambda self, h: h * self.gain, "Store the `nn.Parameter` itself"),
+        (lambda self, h: h.cpu(), "`output` is on the CPU"),
+        (lambda self, h: SimpleNamespace(h=h), "build it after the gather"),
+        (lambda self, h: h.squeeze(), "a bare `squeeze()`"),
+        (lambda self, h: (h, h if len(h) > 1 else None), "the same kind of thing"),
+    ],
+)
+def test_each_failure_of_a_replica_gets_its_own_fix(two, body, words):
+    model = Net(body)
+    model.gain = nn.Parameter(torch.ones(4)).cuda()
+    assert words in note_of(lambda: parallel(model)(torch.ones(3, 4)))
+
+
+def test_an_array_of_samples_is_named(two):
+    model = Net(lambda self, h, array: h.view(array.shape))
+    note = note_of(lambda: parallel(model)(torch.ones(4, 4), np.ones((4, 4))))
+    assert "`argument 1` is not a tensor" in note
+
+
+def test_parameters_are_blamed_only_where_the_output_differs(two):
+    def penalty(self):
+        return sum(each.square().sum() for each in self.parameters())
+
+    x, before = torch.randn(6, 4), nn.Module.named_parameters
+    assert "yields nothing" in findings(Net(lambda self, h: h + penalty(self)), x)[-1]
+    assert findings(Net(lambda self, h: h + 0 * penalty(self)), x) == []
+    with trace():  # which itself looks up parameters' names
+        assert len(findings(Net(lambda self, h: h.softmax(0)), x)) == 1
+    assert nn.Module.named_parameters is before
 
 
 def test_the_note_is_there_inside_the_block_whichever_is_entered_first():

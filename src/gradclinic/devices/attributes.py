@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from .._torch.tensors import state_of
 from .gpus import device_of
 
+NO_PARAMETERS = "In a replica `parameters()` yields nothing: its weights are plain attributes."
+
 
 class LeftBehind(NamedTuple):
     path: str
@@ -90,7 +92,12 @@ def _diagnose(path: str, item: Any, model: nn.Module) -> LeftBehind | None:
             if isinstance(item, nn.Parameter)
             else ("Use `register_buffer`, or move it with `.to(x.device)` where it is used.")
         )
-        if path.endswith("]") and not isinstance(item, nn.Parameter):
+        if item.grad_fn:
+            fix = (
+                "It was computed from something that learns, as by `nn.Parameter(...).cuda()`. "
+                "Store the `nn.Parameter` itself, and compute from it in `forward`."
+            )
+        elif path.endswith("]") and not isinstance(item, nn.Parameter):
             fix = "All replicas share its container. If that is a cache, put the device in its key."
             fix += " Otherwise use `register_buffer`."
         return LeftBehind(path, device_of(item), f"is a plain tensor attribute. {fix}")

@@ -10,9 +10,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel.scatter_gather import scatter_kwargs
 from torch.overrides import TorchFunctionMode
 
+from .._torch.patching import patched
 from .._torch.tensors import unobserved
 from ..explain.labels import listed, percent
-from .attributes import contents, recomputed
+from .attributes import NO_PARAMETERS, contents, recomputed
 from .state import plain_copy, undoing, values_of
 from .step import Step, odd_arguments
 
@@ -21,6 +22,7 @@ class Run(NamedTuple):
     output: dict[str, Tensor]  # by its path in what forward returns
     layers: dict[str, dict[int, list[Tensor]]]  # each one's first output, by device and call
     state: dict[str, list[Any]]
+    asked_for_parameters: bool  # of a replica, which has none
 
 
 class _NoDropout(TorchFunctionMode):
@@ -42,8 +44,11 @@ def findings(wrapper: Any, args: Any, kwargs: Any, step: Step) -> list[str]:
     several = _run(wrapper, args, kwargs, 0, whole=False)
     ran = {name: each for name, each in model.named_modules() if name in one.layers}
     with unobserved():
+        outputs = list(_outputs(model, one, again, several, rows, step))
+        if outputs and several.asked_for_parameters:
+            outputs.append(f"`forward` asks for parameters. {NO_PARAMETERS} Use each by its name.")
         return [
-            *_outputs(model, one, again, several, rows, step),
+            *outputs,
             *_batch_norms(ran, rows),
             *_updates(model, before, one, again, several),
             *_hooks(ran, rows),
@@ -54,6 +59,12 @@ def _run(wrapper: Any, args: Any, kwargs: Any, seed: int, whole: bool) -> Run:
     """Without dropout or batch statistics, which would differ in any case and hide the rest."""
     model = wrapper.module
     layers: dict[str, dict[int, list[Tensor]]] = {}
+
+    asked, named_parameters = [], nn.Module.named_parameters
+
+    def ask(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        asked.append(getattr(module, "_is_replica", False))
+        return named_parameters(module, *args, **kwargs)
 
     def note(name: str, output: Any) -> None:
         first = next((each for _, each in contents("", output) if isinstance(each, Tensor)), None)
@@ -74,9 +85,11 @@ def _run(wrapper: Any, args: Any, kwargs: Any, seed: int, whole: bool) -> Run:
             (shard,), (named,) = scatter_kwargs(args, kwargs, [device], wrapper.dim)
             output = model(*shard, **named)
         else:
+            stack.enter_context(patched([(nn.Module, "named_parameters", ask)]))
             output = nn.DataParallel.forward(wrapper, *args, **kwargs)
         tensors = {path: each for path, each in contents("", output) if isinstance(each, Tensor)}
-        return Run({k: plain_copy(each) for k, each in tensors.items()}, layers, values_of(model))
+        copies = {path: plain_copy(each) for path, each in tensors.items()}
+        return Run(copies, layers, values_of(model), any(asked))
 
 
 def _without_dropout(*_: Any) -> None:
@@ -164,8 +177,8 @@ def _first_to_differ(model: nn.Module, one: Run, several: Run) -> str:
             kind = type(module).__name__
             layer = f"`{name}` ({kind})" if name else f"the model's own `forward` ({kind})"
             why = (calls and wholes and _cut_in_time(module, calls[0], wholes[0])) or (
-                "It, or the code just before it, depends on the other rows of the batch, and a "
-                "replica has only its own."
+                "It, or the code just before it, depends on something that differs in a replica, "
+                "such as which rows it has, or how many."
             )
             return f"The first module that differs is {layer}. {why}"
     return "Each replica is right, but gather joins them along a dimension that is not the batch."

@@ -134,9 +134,11 @@ def of_mismatch(frames: Frames, made_at: Callable[[Tensor], Site | None]) -> Cul
         return Culprit(f"{what}: a hook or an attribute kept it.", [("made", made), *sites], fix)
     origin = [("made", made)] if made else _assigned(named[0], named[2]) if named else []
     fix = (
-        "Make it with `device=x.device`, or move it with `.to(x.device)` and keep the result, "
-        "where `x` is the tensor that it meets."
+        "Make it with `device=other.device`, or move it with `.to(other.device)` and keep the "
+        "result, where `other` is the tensor that it meets."
     )
+    if replica and there != "cpu":
+        fix = f"A device that is stored or written out is right for one replica only. {fix}"
     return Culprit(f"{label} {facts}.", origin + sites, fix)
 
 

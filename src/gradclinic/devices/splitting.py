@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel.scatter_gather import scatter
 
 from ..explain.labels import listed
-from .attributes import contents, inside
-from .culprits import Culprit
+from .attributes import NO_PARAMETERS, contents, inside
+from .culprits import Culprit, Frames, own_frames
 from .gpus import device_of
 from .step import named_arguments
 
@@ -49,6 +49,13 @@ def of_split(split: Split, replica: int, error: Exception) -> list[tuple[str, st
     return found
 
 
+def of_replication(error: Exception, frames: Frames) -> list[tuple[str, str]]:
+    names = {name for frame in own_frames(frames)[:1] for name in frame.f_code.co_names}
+    if isinstance(error, StopIteration) and names & {"parameters", "named_parameters"}:
+        return [(NO_PARAMETERS, "Use one weight by its name, or an input's `dtype` and `device`.")]
+    return []
+
+
 def guesses(split: Split, replica: int) -> list[tuple[str, str]]:
     """For an error that nothing else explains. Each of these can be right in a right program."""
     whole, shard = _by_path(split.given), _by_path(split.shards[replica])
@@ -60,16 +67,19 @@ def guesses(split: Split, replica: int) -> list[tuple[str, str]]:
     shapes = listed([f"`{path}` {after}" for path, (_, after) in cuts.items()], 5) or "no tensor"
     what = f"Scatter cuts along dimension {split.dim}, and gave this replica {shapes}."
     fix = "If it runs on one device, look for what assumes the whole batch."
-    return [*_lists(split), *_uneven(cuts, split.dim)] or [(what, fix)]
+    return [*_not_dealt_out(split), *_uneven(cuts, split.dim)] or [(what, fix)]
 
 
 def _by_path(arguments: dict[str, Any]) -> dict[str, Any]:
     return dict(pair for name, value in arguments.items() for pair in contents(name, value))
 
 
-def _lists(split: Split) -> Iterator[tuple[str, str]]:
+def _not_dealt_out(split: Split) -> Iterator[tuple[str, str]]:
     rows = {_rows(value, split.dim) for value in split.given.values()}
     for name, value in split.given.items():
+        if not isinstance(value, Tensor) and rows & set(getattr(value, "shape", ())):
+            what = f"`{name}` is not a tensor, so every replica got all of it."
+            yield what, "If it has a row for each sample, pass it as a tensor."
         if not isinstance(value, list) or len(value) < 2:
             continue
         what = f"`{name}` is a list, and scatter does not deal out a list's items."
@@ -137,10 +147,14 @@ def of_gather(outputs: list[Any], dim: int) -> Culprit | None:
     for path, first in parts[0].items():
         each = [part.get(path) for part in parts]
         if first is not None and not isinstance(first, Tensor):
-            what = f"`{path}` is a {type(first).__name__}, and gather can join only tensors."
-            return Culprit(
-                what, [], "Return it as a tensor on the replica's device, or leave it out."
-            )
+            what = f"`{path}` is of type {type(first).__name__}, and gather can join only tensors."
+            fix = "Return it as a tensor on the replica's device, or leave it out."
+            if any(isinstance(item, Tensor) for _, item in inside(path, first)):
+                fix = "Return its tensors in a tuple or a dict, and build it after the gather."
+            return Culprit(what, [], fix)
+        if any(isinstance(item, Tensor) and device_of(item) == "cpu" for item in each):
+            what = f"`{path}` is on the CPU, and gather takes only tensors on GPUs."
+            return Culprit(what, [], "Return it on the replica's device, and move it afterwards.")
         shapes = [tuple(item.shape) if isinstance(item, Tensor) else None for item in each]
         if len({shape and shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
             what = f"`{path}` has the shapes {listed(list(map(str, shapes)), 4)} in the replicas."
@@ -148,5 +162,9 @@ def of_gather(outputs: list[Any], dim: int) -> Culprit | None:
                 f"Only dimension {dim} may differ. Pad each to a size that the batch decides, "
                 "as `total_length=` does in `pad_packed_sequence`."
             )
+            if None in shapes:
+                fix = "Return the same kind of thing from each, such as a tensor with no rows."
+            elif len({len(shape or ()) for shape in shapes}) > 1:
+                fix = "Keep every dimension: a bare `squeeze()` drops that of a one-row shard."
             return Culprit(f"{what} Gather cannot join them.", [], fix)
     return None

@@ -83,11 +83,12 @@ class ParallelWatch:
         def find() -> Culprit | None:
             each = [named_arguments(module, *pair) for pair in zip(shards, keywords)]
             split = splitting.Split(named_arguments(module, args, kwargs), each, dim)
-            found = splitting.of_split(split, number, own)
+            frames = frames_of(own)
+            found = splitting.of_replication(own, frames) or splitting.of_split(split, number, own)
             if not found and notes:
                 return None
             whats, fixes = zip(*found or splitting.guesses(split, number))
-            return Culprit(" ".join(whats), culprits.refused_at(frames_of(own)), " ".join(fixes))
+            return Culprit(" ".join(whats), culprits.refused_at(frames), " ".join(fixes))
 
         self._errors.blame(error, find)
         if not self._errors.has_explained(error):
