@@ -116,6 +116,8 @@ def scripted(x: torch.Tensor):
         (lambda: torch.Generator(device=torch.device("cuda:1")), "Generator"),
         (lambda: torch.cuda.Stream(), "Stream"),
         (lambda: torch.cuda.CUDAGraph(), "CUDAGraph"),
+        (lambda: torch.cuda.memory_snapshot(), "memory_snapshot"),
+        (lambda: torch.cuda.memory.MemPool(), "MemPool"),
         (lambda: torch.set_default_tensor_type(torch.cuda.FloatTensor), "set_default_tensor_type"),
         (lambda: torch.from_dlpack(torch.ones(1).cuda()), "DLPack"),
         (lambda: torch.compile(torch.sin), "torch.compile"),
@@ -196,11 +198,13 @@ def test_chores_run_and_each_says_once_that_it_is_a_stand_in(capsys):
             assert (
                 torch.cuda.get_device_properties(1).major == torch.cuda.get_device_capability()[0]
             )
+            with torch.cuda.nvtx.range("step"):
+                assert torch.cuda.utilization() == torch.cuda.temperature(1) == 0
             states, first = torch.cuda.random.get_rng_state_all(), torch.rand(1, device="cuda")
             torch.cuda.random.set_rng_state_all(states)
             assert len(states) == 2 and torch.equal(first, torch.rand(1, device="cuda"))
     said = [line for line in capsys.readouterr().err.splitlines() if "stand" in line]
-    assert len(said) == len(set(said)) == 4
+    assert len(said) == len(set(said)) == 6
 
 
 def test_autocast_reaches_the_replicas_and_the_scaler_skips_a_bad_step(two):

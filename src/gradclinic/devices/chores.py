@@ -15,9 +15,11 @@ from .labels import Machine
 
 MEMORY = 16 * 2**30  # bytes that each virtual GPU claims to have
 CAPABILITY = 8, 0
-_ZERO = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
+_ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved
+    memory_usage device_memory_used"""
 _NOTHING = """reset_peak_memory_stats reset_accumulated_memory_stats reset_max_memory_allocated
-    set_per_process_memory_fraction ipc_collect"""
+    set_per_process_memory_fraction ipc_collect reset_peak_host_memory_stats empty_host_cache
+    reset_accumulated_host_memory_stats"""
 
 
 def patches(machine: Machine) -> list[Patch]:
@@ -33,7 +35,8 @@ def patches(machine: Machine) -> list[Patch]:
         return call
 
     found = []
-    for text, owners, stand_ins in (_memory(), _hardware(machine), _randomness(machine)):
+    groups = _memory(), _gauges(), _markers(), _hardware(machine), _randomness(machine)
+    for text, owners, stand_ins in groups:
         for name, stand_in in stand_ins.items():
             found += [
                 (each, name, saying(text, stand_in)) for each in owners if hasattr(each, name)
@@ -57,6 +60,18 @@ def _memory() -> Group:
     stand_ins["memory_summary"] = _answering("A virtual GPU has no memory of its own.")
     text = "memory figures are stand-ins: nothing is ever in use"
     return text, [torch.cuda, torch.cuda.memory, torch.accelerator], stand_ins
+
+
+def _gauges() -> Group:
+    names = "utilization", "temperature", "power_draw", "clock_rate"
+    text = "load, temperature, power and clock rate are stand-ins: each reads 0"
+    return text, [torch.cuda], dict.fromkeys(names, _answering(0))
+
+
+def _markers() -> Group:
+    names = "mark", "range_push", "range_pop", "range_start", "range_end"
+    text = "NVTX markers are stand-ins, which record nothing"
+    return text, [torch.cuda.nvtx], dict.fromkeys(names, _answering(0))
 
 
 def _hardware(machine: Machine) -> Group:

@@ -15,9 +15,14 @@ from . import chores
 from .labels import CPU, Machine, device_name, refuse
 
 _KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_ALLOCATOR = """MemPool caching_allocator_delete change_current_allocator get_allocator_backend
+    get_per_process_memory_fraction memory_snapshot"""
 REFUSED: list[tuple[Any, str, list[str]]] = [
     (torch, "torch", ["compile"]),
     (torch._C, "torch._C", ["_scatter_out", "_gather_out", "_broadcast_out"]),
+    (torch.cuda, "torch.cuda", [*_ALLOCATOR.split(), "graph_pool_handle"]),
+    (torch.cuda.memory, "torch.cuda.memory", _ALLOCATOR.split()),
+    (torch.accelerator, "torch.accelerator", ["Graph", "get_device_capability"]),
 ]
 REFUSED_METHODS: list[tuple[Any, str, str]] = [
     (torch.cuda.Stream, "__new__", "torch.cuda.Stream"),
@@ -105,7 +110,9 @@ def _devices(machine: Machine) -> list[Patch]:
     accelerator = both | {
         "current_accelerator": lambda check_available=False: torch.device("cuda"),
         "current_device_index": lambda: machine.thread.device,
+        "current_device_idx": lambda: machine.thread.device,
         "set_device_index": set_device,
+        "set_device_idx": set_device,
         "device_index": device_index,
     }
     checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
@@ -217,6 +224,7 @@ def _refusals() -> list[Patch]:
             (owner, name, refusing(f"{prefix}.{name}"))
             for owner, prefix, names in REFUSED
             for name in names
+            if hasattr(owner, name)
         ),
         *((owner, name, refusing(what)) for owner, name, what in REFUSED_METHODS),
         (torch.cuda, "_lazy_init", refusing("a call that needs the CUDA driver")),
