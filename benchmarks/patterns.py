@@ -14,7 +14,7 @@ recording = np.random.default_rng(0).normal(size=sequence.shape).astype("f")
 table, weights = torch.randn(300, 2048), torch.randn(300, 2048, requires_grad=True)
 
 
-def into_slices():
+def into_slices(sequence=sequence):
     out = torch.zeros_like(sequence)
     for t in range(len(sequence)):
         out[t] += layer(sequence[t])
@@ -70,6 +70,7 @@ def functions():
 
 PATTERNS = {
     "`out[t] += f(x[t])`": into_slices,
+    "the same, with `x` from NumPy": lambda: into_slices(torch.from_numpy(recording)),
     "NumPy observations and a Python environment": agent,
     "A saved table written row by row": table_by_rows,
     "An RNN fed by `from_numpy`": recurrent,

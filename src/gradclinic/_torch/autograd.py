@@ -261,7 +261,7 @@ def require_supported_torch() -> None:
     if not works:
         raise RuntimeError(
             f"gradclinic cannot read the autograd internals of torch {torch.__version__} "
-            f"({reason}). It is tested with torch 2.11 to 2.14; look for a newer gradclinic."
+            f"({reason}). It is tested with torch 2.11 to 2.16; look for a newer gradclinic."
         )
 
 

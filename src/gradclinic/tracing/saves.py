@@ -74,6 +74,11 @@ class Saves:
         self._statistics.clear()
 
     def may_hold_any(self) -> bool:
+        outputs = self._unscanned
+        if outputs and outputs[-1]() is None and threading.get_ident() == self._thread:
+            with self._guard:
+                while self._unscanned and self._unscanned[-1]() is None:
+                    self._unscanned.pop()
         return bool(self._unscanned or self._saved_storages or self._ledger.slots)
 
     def note(self, call: Call, outputs: list[Tensor], urgent: bool) -> None:

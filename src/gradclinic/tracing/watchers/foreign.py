@@ -57,8 +57,12 @@ class _Sample:
         self.region, self.address, self.saver = weakref.ref(region), address, saver[:2]
         size, count = min(end - start, WINDOW), min(-(-(end - start) // WINDOW), WINDOWS)
         step = -(-(end - start - size) // max(count - 1, 1))
-        self.windows = [(address + min(start + n * step, end - size), size) for n in range(count)]
-        self.last = raw_memory.read(self.windows)
+        starts = (address + min(start + n * step, end - size) for n in range(count))
+        self.windows = [raw_memory.window(each, size) for each in starts]
+        self.last = self.read()
+
+    def read(self) -> bytes:
+        return b"".join(filter(None, raw_memory.read(self.windows)))
 
 
 class _Position(threading.local):
@@ -121,12 +125,17 @@ class ForeignWatch:
             lines.forget(self._on_line)
 
     def _compare(self, site: Site) -> None:
-        for saver in {sample.saver for sample in self._samples}:
-            self._budgets[saver] -= 1
-        self._samples = deque(filter(self._is_worth_reading, self._samples), WATCHED)
-        now = iter(raw_memory.read([each for sample in self._samples for each in sample.windows]))
+        samples, budgets = self._samples, self._budgets
+        savers = {sample.saver for sample in samples}
+        for saver in savers:
+            budgets[saver] -= 1
+        if all(budgets[saver] > 0 for saver in savers) and all(each.region() for each in samples):
+            windows = [each for sample in samples for each in sample.windows]
+            if raw_memory.still_hold(windows, b"".join([sample.last for sample in samples])):
+                return
+        self._samples = deque(filter(self._is_worth_reading, samples), WATCHED)
         for sample in tuple(self._samples):
-            before, sample.last = sample.last, [next(now) for _ in sample.windows]
+            before, sample.last = sample.last, sample.read()
             region = sample.region() if before != sample.last else None
             if region and region.differs():
                 self._on_change(region, site)
