@@ -81,3 +81,14 @@ def test_bad_input():
     if not torch.cuda.is_available():
         with pytest.raises(RuntimeError, match=r"gradclinic.gpus\(2\)"):
             device_map(nn.Linear(1, 1))
+
+
+def test_the_gradient_shown_is_not_rounding_noise():
+    class Centred(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return h - h.mean(dim=0)
+
+    with gpus(2, virtual=True):
+        text = device_map(Centred(4, 4).cuda(), torch.randn(6, 4))._repr_html_()
+    assert "weight.grad[" in text and "bias.grad" not in text

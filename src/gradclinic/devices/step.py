@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import math
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -149,11 +150,16 @@ class _Watch:
 
 
 def _note_sum(step: Step, names: list[str], totals: Any, parts: Any) -> None:
-    """A hook on the node that copied the parameters. It picks the last one's largest gradient."""
+    """A hook on the node that copied the parameters. It picks the last one's largest gradient.
+
+    It passes over a gradient that is only rounding noise, as a bias before a normalisation has.
+    """
     with unobserved():
+        peaks = [float(each.abs().max()) if _is_plain(each) else 0.0 for each in totals]
+        noise = 1e-5 * max(filter(math.isfinite, peaks), default=0.0)
         for number, total in reversed(list(enumerate(totals))):
             own = parts[number :: len(totals)]
-            if all(_is_plain(each) for each in (total, *own)) and total.any():
+            if all(_is_plain(each) for each in (total, *own)) and not peaks[number] <= noise:
                 index = [
                     int(n) for n in torch.unravel_index(total.abs().argmax().cpu(), total.shape)
                 ]
@@ -163,7 +169,9 @@ def _note_sum(step: Step, names: list[str], totals: Any, parts: Any) -> None:
 
 
 def _is_plain(gradient: Tensor | None) -> bool:
-    return gradient is not None and gradient.is_floating_point() and not gradient.is_sparse
+    if gradient is None or gradient.is_sparse:
+        return False
+    return gradient.is_floating_point() and gradient.numel() > 0
 
 
 def run_step(wrapper: Any, args: Any, kwargs: Any, word: Wording) -> Step:
