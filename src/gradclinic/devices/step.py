@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import importlib
-import math
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
