@@ -36,8 +36,12 @@ def note_of(program):
     return " ".join(note.split())
 
 
+def parallel(model, dim=0):
+    return nn.DataParallel(model.cuda(), device_ids=[0, 1], dim=dim)
+
+
 def findings(model, *args):
-    return device_map(nn.DataParallel(model.cuda(), device_ids=[0, 1]), *args).findings
+    return device_map(parallel(model), *args).findings
 
 
 class Net(nn.Linear):
@@ -69,7 +73,7 @@ def made_in_forward():
         state = torch.zeros(4)
         return h + state
 
-    nn.DataParallel(Net(body).cuda(), device_ids=[0, 1])(torch.ones(4, 4))
+    parallel(Net(body))(torch.ones(4, 4))
 
 
 def stored_method():
@@ -86,7 +90,7 @@ def lengths_moved():
     def body(self, h, lengths):
         return nn.utils.rnn.pack_padded_sequence(h, lengths, batch_first=True).data
 
-    nn.DataParallel(Net(body).cuda(), device_ids=[0, 1])(torch.ones(2, 3, 4), torch.tensor([3, 2]))
+    parallel(Net(body))(torch.ones(2, 3, 4), torch.tensor([3, 2]))
 
 
 @pytest.mark.parametrize(
@@ -111,10 +115,6 @@ class Recurrent(nn.GRU):
 
     def forward(self, x, h=None):
         return super().forward(x, h.transpose(0, 1).contiguous() if self.turn else h)[0]
-
-
-def parallel(model, dim=0):
-    return nn.DataParallel(model.cuda(), device_ids=[0, 1], dim=dim)
 
 
 def test_a_hidden_state_is_told_where_its_batch_goes(two):

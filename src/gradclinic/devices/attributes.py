@@ -37,6 +37,10 @@ def contents(path: str, value: Any, depth: int = 4) -> Iterator[tuple[str, Any]]
         yield from contents(path + key, item, depth - 1)
 
 
+def by_path(arguments: dict[str, Any]) -> dict[str, Any]:
+    return dict(pair for name, value in arguments.items() for pair in contents(name, value))
+
+
 def inside(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Also the attributes of an ordinary object, into which scatter does not look."""
     for path, item in contents(name, value):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel.scatter_gather import scatter
 
 from ..explain.labels import listed
-from .attributes import NO_PARAMETERS, contents, inside
+from .attributes import NO_PARAMETERS, by_path, contents, inside
 from .culprits import Culprit, Frames, own_frames
 from .gpus import device_of
-from .step import named_arguments
+from .step import named_arguments, rows_of
 
 Shape = tuple[int, ...]
 
@@ -35,8 +35,8 @@ def of_split(split: Split, replica: int, error: Exception) -> list[tuple[str, st
             f"{', '.join(missing)}. It ran because {kept} was copied to every device."
         )
         return [(what, "Pass all arguments by position, or drop the short batch (`drop_last`).")]
-    whole = _by_path(split.given)
-    for path, item in _by_path(shard).items():
+    whole = by_path(split.given)
+    for path, item in by_path(shard).items():
         before = whole.get(path)
         if isinstance(item, Tensor) and isinstance(before, Tensor):
             if device_of(before) == "cpu" and _wanted_on_cpu(path, item, str(error)):
@@ -58,7 +58,7 @@ def of_replication(error: Exception, frames: Frames) -> list[tuple[str, str]]:
 
 def guesses(split: Split, replica: int) -> list[tuple[str, str]]:
     """For an error that nothing else explains. Each of these can be right in a right program."""
-    whole, shard = _by_path(split.given), _by_path(split.shards[replica])
+    whole, shard = by_path(split.given), by_path(split.shards[replica])
     cuts = {
         path: (tuple(whole[path].shape), tuple(item.shape))
         for path, item in shard.items()
@@ -70,12 +70,8 @@ def guesses(split: Split, replica: int) -> list[tuple[str, str]]:
     return [*_not_dealt_out(split), *_uneven(cuts, split.dim)] or [(what, fix)]
 
 
-def _by_path(arguments: dict[str, Any]) -> dict[str, Any]:
-    return dict(pair for name, value in arguments.items() for pair in contents(name, value))
-
-
 def _not_dealt_out(split: Split) -> Iterator[tuple[str, str]]:
-    rows = {_rows(value, split.dim) for value in split.given.values()}
+    rows = {rows_of(each, split.dim) for each in split.given.values() if isinstance(each, Tensor)}
     for name, value in split.given.items():
         if not isinstance(value, Tensor) and rows & set(getattr(value, "shape", ())):
             what = f"`{name}` is not a tensor, so every replica got all of it."
@@ -123,10 +119,6 @@ def _wanted_on_cpu(path: str, tensor: Tensor, message: str) -> bool:
     if "'lengths' argument should be a 1D CPU" in message:
         return tensor.dim() == 1 and not tensor.is_floating_point()
     return bool(re.search(rf"\b{re.escape(path)}\b.*CPU", message))
-
-
-def _rows(item: Any, dim: int) -> int:
-    return item.size(dim) if isinstance(item, Tensor) and -item.dim() <= dim < item.dim() else 0
 
 
 def of_scatter(module: nn.Module, args: Any, kwargs: Any, devices: Any, dim: int) -> Culprit | None:

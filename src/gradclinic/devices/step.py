@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._torch.patching import Patch, patched
 from .._torch.tensors import state_of, unobserved
 from ..places import stack
-from .attributes import LeftBehind, contents, left_behind
+from .attributes import LeftBehind, by_path, contents, left_behind
 from .gpus import device_of, kind_in_use
 from .state import undoing
 
@@ -100,7 +100,7 @@ class _Watch:
         shards, keywords = scatter(args, kwargs, devices, dim)
         for column, shard, named in zip(step.columns, shards or [()], keywords or [{}]):
             column.used, column.shard = True, _arguments(module, shard, named)
-            column.rows = _rows((shard, named), dim)
+            column.rows = rows_of((shard, named), dim)
         self._dim = dim
         return shards, keywords
 
@@ -133,7 +133,7 @@ class _Watch:
         except Exception as error:
             column.error = self._word(error)
             raise
-        column.output, column.output_rows = list(_describe("", output)), _rows(output, self._dim)
+        column.output, column.output_rows = list(_describe("", output)), rows_of(output, self._dim)
         return output
 
     def _gather(self, gather: Any, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +159,8 @@ def _note_sum(step: Step, names: list[str], totals: Any, parts: Any) -> None:
         noise = 1e-5 * max(filter(math.isfinite, peaks), default=0.0)
         for number, total in reversed(list(enumerate(totals))):
             own = parts[number :: len(totals)]
-            if all(_is_plain(each) for each in (total, *own)) and not peaks[number] <= noise:
+            is_noise = peaks[number] <= noise  # a NaN is not
+            if all(_is_plain(each) for each in (total, *own)) and not is_noise:
                 index = [
                     int(n) for n in torch.unravel_index(total.abs().argmax().cpu(), total.shape)
                 ]
@@ -253,8 +254,7 @@ def _arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[str
 
 
 def _sizes(named: dict[str, Any], dim: int) -> dict[str, int]:
-    items = (pair for name, value in named.items() for pair in contents(name, value))
-    return {path: size for path, item in items if (size := _rows(item, dim))}
+    return {path: size for path, item in by_path(named).items() if (size := rows_of(item, dim))}
 
 
 def odd_arguments(step: Step) -> list[str]:
@@ -266,7 +266,7 @@ def odd_arguments(step: Step) -> list[str]:
     ]
 
 
-def _rows(value: Any, dim: int) -> int:
+def rows_of(value: Any, dim: int) -> int:
     tensors = (item for _, item in contents("", value) if isinstance(item, Tensor))
     return next((tensor.size(dim) for tensor in tensors if -tensor.dim() <= dim < tensor.dim()), 0)
 

@@ -82,7 +82,7 @@ class Saves:
         return bool(self._unscanned or self._saved_storages or self._ledger.slots)
 
     def note(self, call: Call, outputs: list[Tensor], urgent: bool) -> None:
-        """The hot path, and the only one that may run outside the guard: it just appends."""
+        """The hot path. It runs outside the guard as long as it just appends."""
         nested = self._calls and self._calls[-1][0] > call[0]  # a Function that made nodes inside
         if nested or threading.get_ident() != self._thread:  # each thread numbers its own nodes
             with self._guard:

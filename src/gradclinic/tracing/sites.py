@@ -56,6 +56,7 @@ class Locator:
         model = module if inner is outer else outer.f_locals["self"]
         replica = _replica(outer) if "_is_replica" in model.__dict__ else None
         path = self._path(module, model)
+        # `Site._make` without its Python frame, since this runs for every call.
         return tuple.__new__(Site, (file, line, op, path, type(module).__name__, replica, caller))
 
     def _path(self, module: nn.Module, model: nn.Module) -> str:
