@@ -182,6 +182,14 @@ def test_each_failure_of_a_replica_gets_its_own_fix(two, body, words):
     assert words in note_of(lambda: parallel(model)(torch.ones(3, 4)))
 
 
+@pytest.mark.parametrize("dim", [1, 2, -2, -1])
+def test_uneven_shards_that_gather_can_join_are_not_blamed(two, dim):
+    model = Net(None)
+    model.forward = lambda x: (x * 2, 3)
+    note = note_of(lambda: parallel(model, dim)(torch.ones(4, 3, 3)))
+    assert "`output[1]` is of type int" in note and "`output[0]`" not in note
+
+
 def test_an_array_of_samples_is_named(two):
     model = Net(lambda self, h, array: h.view(array.shape))
     note = note_of(lambda: parallel(model)(torch.ones(4, 4), np.ones((4, 4))))

@@ -148,7 +148,7 @@ def of_gather(outputs: list[Any], dim: int) -> Culprit | None:
             what = f"`{path}` is on the CPU, and gather takes only tensors on GPUs."
             return Culprit(what, [], "Return it on the replica's device, and move it afterwards.")
         shapes = [tuple(item.shape) if isinstance(item, Tensor) else None for item in each]
-        if len({shape and shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
+        if len({shape and shape[:dim] + shape[dim:][1:] for shape in shapes}) > 1:
             what = f"`{path}` has the shapes {listed(list(map(str, shapes)), 4)} in the replicas."
             fix = (
                 f"Only dimension {dim} may differ. Pad each to a size that the batch decides, "
